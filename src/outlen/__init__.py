@@ -1,0 +1,37 @@
+"""Predict how long an LLM's answer will be, so that a scheduler can serve short requests first."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from outlen.errors import OutlenError
+
+__version__ = "0.1.0"
+__all__ = ["Model", "OutlenError", "Prediction", "features", "follow", "hints", "load", "train"]
+
+# Both libraries report usage by default, and outlen contacts only addresses that the user gave it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+
+if TYPE_CHECKING:
+    from outlen import features, hints
+    from outlen.following import follow
+    from outlen.predictor import Model, Prediction, load
+    from outlen.training import train
+
+_HOMES = {
+    "Model": "predictor",
+    "Prediction": "predictor",
+    "load": "predictor",
+    "follow": "following",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Resolved on first use, so that `import outlen` loads nothing heavy.
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"outlen.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"outlen.{name}")
+    raise AttributeError(f"module 'outlen' has no attribute {name!r}")

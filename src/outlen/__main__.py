@@ -1,0 +1,3 @@
+from outlen.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Wire protocols of LLM servers, and the replay client."""

@@ -1,0 +1,62 @@
+"""The `outlen` command. Each module here adds its commands, and imports what is heavy only when one runs."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import outlen
+from outlen.cli import bench_load, collect, evaluate, features, predict, serve, simulate, traces, train, zoo
+from outlen.cli.common import err, printable
+from outlen.errors import OutlenError, UsageError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they can show local variables, which hold prompts
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+bench = typer.Typer(no_args_is_help=True, help="Measure outlen's speed, or a server under load.")
+
+for module in (collect, traces, train, zoo, predict, features, evaluate, simulate, serve, bench_load):
+    module.register(app, bench)
+app.add_typer(bench, name="bench")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"outlen {outlen.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Predict how long an LLM's answer will be, so that short requests can go first.
+
+    \b
+      outlen collect-traces --backend http://localhost:11434 --model llama3.2 --prompts recipes --domain recipes
+      outlen train --domain recipes
+      outlen publish <the folder that train printed>
+    """
+
+
+def main(args: list[str] | None = None) -> None:
+    try:
+        app(args=args, prog_name="outlen")
+    except BrokenPipeError:
+        # The reader (head, say) left. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (OutlenError, OSError) as error:
+        err.print(f"Error: {printable(_describe(error))}", style="red")
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space."
+    return str(error)

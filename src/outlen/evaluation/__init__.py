@@ -1,0 +1,1 @@
+"""Metrics, baselines, queue simulation and the report."""

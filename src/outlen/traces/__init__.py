@@ -1,0 +1,1 @@
+"""The trace record and its file formats."""

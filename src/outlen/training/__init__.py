@@ -1,0 +1,1 @@
+"""Fit, tune, export and track."""

@@ -1,0 +1,1 @@
+"""Manifests, storage and cards of published models."""

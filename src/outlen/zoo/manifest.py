@@ -1,0 +1,87 @@
+"""The manifest: everything that is known about one version of a model."""
+
+from typing import Any
+
+import msgspec
+
+from outlen.classes import THRESHOLDS, Thresholds
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+HASHES = "prompts.hashes"
+"""Optional: the top 32 bits of `prompt_key` for every prompt trained on, as sorted little-endian uint32."""
+
+FEATURE_SETS = {"lexical19": "lexical19/1", "text": "utf8/1"}
+"""What this release can feed to each variant."""
+
+
+class File(msgspec.Struct, frozen=True):
+    sha256: str
+    size: int
+
+
+class Tensor(msgspec.Struct, frozen=True):
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+class Window(msgspec.Struct, frozen=True):
+    """The graph reads only the first `head` and last `tail` bytes, so a caller may send just those, joined."""
+
+    head: int
+    tail: int
+
+
+class Variant(msgspec.Struct, frozen=True, omit_defaults=True):
+    file: str
+    feature_set: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    window: Window | None = None
+
+
+class Scales(msgspec.Struct, frozen=True):
+    """Factors on the predicted lengths, for a request that names its LLM or sets the thinking flag."""
+
+    llm: dict[str, float] = {}
+    thinking_on: float = 1.0
+    thinking_off: float = 1.0
+
+
+class Data(msgspec.Struct, frozen=True, kw_only=True):
+    fingerprint: str = ""
+    rows: int = 0
+    train_rows: int = 0
+    test_rows: int = 0
+    split: str = "grouped"  # or "time"
+    class_shares: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    censored_share: float = 0.0
+    mean_tokens: float = 0.0
+    median_tokens: float = 0.0
+    median_prompt_bytes: float = 0.0
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    name: str
+    version: int | None = None  # None until it is published
+    domain: str
+    created: str
+    description: str = ""
+    default_variant: str
+    variants: dict[str, Variant]
+    files: dict[str, File] = {}
+    thresholds: Thresholds = THRESHOLDS
+    source_llms: tuple[str, ...] = ()
+    scales: Scales = Scales()
+    data: Data = Data()
+    # Held-out scores by contender: text, lexical19, base, prompt_length, paper_recipe. See evaluation/metrics.py.
+    metrics: dict[str, dict[str, Any]] = {}
+    # method (scratch, adapt or rescale), base, seed, trials, params, importance, learning_curve, ...
+    training: dict[str, Any] = {}
+    warnings: tuple[str, ...] = ()
+    weaknesses: tuple[str, ...] = ()
+    credits: tuple[str, ...] = ()
+    libraries: dict[str, str] = {}
+    mlflow_run: str | None = None

@@ -1,0 +1,47 @@
+import json
+import os
+from dataclasses import dataclass
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import outlen  # noqa: F401  (switches telemetry off before any test imports ONNX Runtime or MLflow)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """A temporary $OUTLEN_HOME, and none of the user's settings."""
+    for name in list(os.environ):
+        if name in ("OUTLEN_ZOO", "OUTLEN_API_KEY", "OPENAI_API_KEY", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("OUTLEN_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run `outlen ...` in this process. A traceback fails the test."""
+    from outlen.cli import main
+
+    def run(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(arg) for arg in args])
+        return Result(stopped.value.code or 0, *capsys.readouterr())
+
+    return run
