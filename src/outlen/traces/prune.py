@@ -1,0 +1,135 @@
+"""Deleting old traces, while collectors go on appending."""
+
+import os
+import re
+import stat
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from outlen.errors import OutlenError, UsageError
+from outlen.traces.record import Trace
+from outlen.traces.store import locked
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_AGE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])")
+# Collectors write the time before the prompt, so a line that a crash cut short still shows its age.
+_TIME = re.compile(rb'"time": ?"([^"]{10,40})"')
+
+
+class _Dated(msgspec.Struct):
+    time: str | None = None
+
+
+_decode = msgspec.json.Decoder(_Dated).decode
+
+
+@dataclass
+class Pruned:
+    removed: int = 0
+    kept: int = 0
+    undated: int = 0  # those of the kept traces whose age is unknown
+
+
+def parse_age(text: str) -> float:
+    """Seconds in an age such as "30d"."""
+    match = _AGE.fullmatch(text.strip())
+    if not match:
+        raise UsageError(f"{text!r} is not an age. Give a number and one of s, m (minutes), h, d or w, such as 30d.")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def prune(paths: Iterable[str | os.PathLike[str]], max_age_s: float, dry_run: bool = False) -> Pruned:
+    """Delete the traces that arrived more than `max_age_s` ago. Other lines stay byte for byte."""
+    cutoff = time.time() - max_age_s
+    files = [path for path in dict.fromkeys(Path(path).resolve() for path in paths) if path.exists()]
+    for path in files:
+        _check(path)
+    total = Pruned()
+    for path in files:
+        counts = Pruned()
+        with path.open("rb") as source:
+            _sift(source, None, cutoff, counts)
+        if counts.removed and not dry_run:
+            counts = _rewrite(path, cutoff)
+        total = Pruned(total.removed + counts.removed, total.kept + counts.kept, total.undated + counts.undated)
+    return total
+
+
+def _check(path: Path) -> None:
+    start = b"?"
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(4096).removeprefix(b"\xef\xbb\xbf").lstrip()
+    if start and not start.startswith(b"{"):
+        raise OutlenError(f"{path} is not a trace file, so nothing was pruned. Only plain JSONL files can be pruned.")
+
+
+def _arrival(line: bytes) -> float | None:
+    try:
+        spelled = _decode(line).time
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        match = _TIME.search(line)
+        spelled = match[1].decode("ascii", "replace") if match else None
+    return Trace(prompt="", time=spelled).timestamp
+
+
+def _sift(source: IO[bytes], target: IO[bytes] | None, cutoff: float, counts: Pruned, end: int | None = None) -> None:
+    """Copy the lines that stay. With `end`, stop before the first line that is not complete by that offset."""
+    offset = source.tell()
+    for line in source:
+        if end is not None and (offset + len(line) > end or not line.endswith(b"\n")):
+            source.seek(offset)
+            return
+        offset += len(line)
+        if not line.strip():
+            continue
+        arrival = _arrival(line)
+        if arrival is not None and arrival < cutoff:
+            counts.removed += 1
+            continue
+        counts.kept += 1
+        counts.undated += arrival is None
+        if target:
+            target.write(line)
+
+
+def _rewrite(path: Path, cutoff: float) -> Pruned:
+    # One name for every prune: its lock keeps two apart, and the next one clears what a killed one left.
+    scratch = path.with_name(f".{path.name}.pruning")
+    counts = Pruned()
+    with locked(scratch):
+        replaced = False
+        try:
+            with locked(path):
+                status = path.stat()  # no append is half done at this size
+            with path.open("rb") as source, scratch.open("wb") as target:
+                # The bulk is copied without the file's lock, so collectors wait only for the last few lines.
+                _sift(source, target, cutoff, counts, status.st_size)
+                _sync(target)
+                os.chmod(scratch, stat.S_IMODE(status.st_mode))
+                with suppress(AttributeError, PermissionError):  # root's cron job must not lock the collector out
+                    os.chown(scratch, status.st_uid, status.st_gid)
+                with locked(path):
+                    if not os.path.samestat(os.fstat(source.fileno()), path.stat()):
+                        raise OutlenError(f"{path} was replaced while it was being pruned. Run the prune again.")
+                    _sift(source, target, cutoff, counts)
+                    _sync(target)
+                    source.close()
+                    target.close()
+                    os.replace(scratch, path)
+                    replaced = True
+        finally:
+            if not replaced:
+                scratch.unlink(missing_ok=True)
+    return counts
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())

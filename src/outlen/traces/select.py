@@ -1,0 +1,124 @@
+"""Choosing the traces that a command works on: files or a domain, then `--where`."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from outlen.errors import OutlenError, UsageError
+from outlen.home import bundled, check_name, home
+from outlen.traces.read import Paths, ReadOptions, ReadReport, list_files, read_traces
+from outlen.traces.record import FIELDS, Trace
+from outlen.traces.report import plural
+from outlen.traces.store import domain_files
+
+GENERAL = "general"
+
+
+@dataclass(frozen=True)
+class Selection:
+    traces: list[Trace]  # failed requests included
+    notes: list[str]
+    is_sample: bool = False
+    files: list[Path] = field(default_factory=list)
+
+
+def collected_domains() -> list[str]:
+    folders = sorted(path.parent.name for path in (home() / "traces").glob("*/*.jsonl") if path.stat().st_size)
+    return [name for name in dict.fromkeys(folders) if not name.startswith(".")]
+
+
+def find_files(paths: Paths | None, domain: str | None) -> tuple[list[Path], bool]:
+    """The given files, or else the domain's. The second value says that it is the bundled sample."""
+    domain = check_name(domain or GENERAL, "domain")
+    if files := list_files(paths or ()):
+        return files, False
+    known = collected_domains()
+    if files := [file for name in (known if domain == GENERAL else [domain]) for file in domain_files(name)]:
+        return files, False
+    sample = bundled("datasets") / domain / "traces.jsonl"
+    if sample.is_file():
+        return [sample], True
+    samples = sorted(path.parent.name for path in bundled("datasets").glob("*/traces.jsonl"))
+    raise OutlenError(
+        ("No traces have been collected yet. " if domain == GENERAL else f"There are no traces for '{domain}'. ")
+        + f"Give a file, or add some with `outlen collect-traces --domain {domain} ...` or "
+        + f"`outlen import FILE --domain {domain}`."
+        + (f" Domains with traces: {', '.join(known)}." if known else "")
+        + (f" To try a bundled sample: --domain {' or '.join(samples)}." if samples else "")
+    )
+
+
+def sample_note(domain: str | None) -> str:
+    return f"No traces have been collected for '{domain}', so this uses the bundled sample."
+
+
+def _conditions(where: Sequence[str]) -> dict[str, set[str]]:
+    """Values given for one field are alternatives. Different fields must all match."""
+    conditions: dict[str, set[str]] = {}
+    for condition in where:
+        name, equals, value = condition.partition("=")
+        if not (equals and name.strip()):
+            raise UsageError(f"--where {condition!r} is not FIELD=VALUE. For example: --where model=llama3.2")
+        conditions.setdefault(name.strip(), set()).add(value.strip())
+    return conditions
+
+
+def _spelled(trace: Trace, name: str) -> str:
+    value: Any = getattr(trace, name) if name in FIELDS else (trace.extra or {}).get(name)
+    return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def matching(traces: Iterable[Trace], domain: str | None, where: Sequence[str], notes: list[str]) -> Iterator[Trace]:
+    """Filter a stream. What was left out is added to `notes` at the end, or raised if that was everything."""
+    conditions = _conditions(where)
+    domains: Counter[str] = Counter()
+    seen: dict[str, Counter[str]] = {name: Counter() for name in conditions}
+    kept = unmatched = 0
+    for trace in traces:
+        if domain not in (None, GENERAL) and trace.domain and trace.domain.casefold() != str(domain).casefold():
+            domains[trace.domain] += 1
+        elif all(_spelled(trace, name) in values for name, values in conditions.items()):
+            kept += 1
+            yield trace
+        else:
+            unmatched += 1
+            for name, values in seen.items():
+                if (value := _spelled(trace, name)) and name not in ("prompt", "system") and len(values) < 1000:
+                    values[value[:60]] += 1
+    left_out = []
+    if domains:
+        left_out.append(f"Left out {plural(domains.total(), 'trace')} of other domains ({_commonest(domains)}).")
+    if unmatched:
+        left_out.append(f"Left out {plural(unmatched, 'trace')} that did not match --where {' '.join(where)}.")
+    if not kept and unmatched:
+        left_out += [
+            f"Values of {name}: {_commonest(values)}." if values else f"No value of {name} was found."
+            for name, values in seen.items()
+        ]
+    elif not kept and domains:
+        left_out.append(f"Name one of those with --domain, or take all with --domain {GENERAL}.")
+    if not kept and left_out:
+        raise OutlenError(" ".join(["No traces are left.", *left_out]))
+    notes += left_out
+
+
+def _commonest(values: Counter[str]) -> str:
+    return ", ".join(value for value, _ in values.most_common(8)) + (", ..." if len(values) > 8 else "")
+
+
+def select_traces(
+    paths: Paths | None, domain: str | None = None, where: Sequence[str] = (), options: ReadOptions | None = None
+) -> Selection:
+    """With no files, the traces collected for `domain`, or else its bundled sample. `general` takes all."""
+    _conditions(where)  # wrong usage is reported before any file is looked for
+    given = list_files(paths or ())
+    files, is_sample = find_files(given, domain)
+    report = ReadReport()
+    notes = [sample_note(domain)] if is_sample else []
+    # A file in a domain's folder belongs to that domain, whatever its rows say.
+    traces = list(matching(read_traces(files, options, report), domain if given else None, where, notes))
+    if not traces:
+        raise OutlenError(" ".join([f"There are no traces in {', '.join(map(str, files))}.", *report.lines()]))
+    return Selection(traces, report.lines() + notes, is_sample, files)

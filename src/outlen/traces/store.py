@@ -1,0 +1,109 @@
+"""Appending to trace files, safely beside other collectors and a prune."""
+
+import os
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from outlen.home import domain_dir, private_dir
+from outlen.traces.jsontext import dumps
+from outlen.traces.record import Trace, to_dict
+
+_APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
+
+if sys.platform == "win32":
+    from filelock import FileLock
+
+    @contextmanager
+    def locked(path: Path) -> Iterator[None]:
+        # Windows cannot replace an open file, so the lock is a file of its own.
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            yield
+
+else:
+    import fcntl
+
+    @contextmanager
+    def locked(path: Path) -> Iterator[None]:
+        """Hold the only right to change `path`, which is created if need be. It ends with the process."""
+        while True:
+            descriptor = os.open(path, _APPEND, 0o600)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                if _is_at(descriptor, path):  # or else a prune replaced the file while we waited
+                    yield
+                    return
+            finally:
+                os.close(descriptor)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def default_file(domain: str) -> Path:
+    """Where collectors write a domain's traces."""
+    return domain_dir(domain) / "traces.jsonl"
+
+
+def domain_files(domain: str) -> list[Path]:
+    """The files that hold a domain's traces."""
+    return sorted(path for path in domain_dir(domain).glob("*.jsonl") if path.is_file() and path.stat().st_size)
+
+
+def encode(trace: Trace) -> bytes:
+    return dumps(to_dict(trace)) + b"\n"
+
+
+def append(path: Path, data: bytes) -> None:
+    """Add whole lines to a file, or raise OSError and add nothing."""
+    private_dir(path.parent)
+    with locked(path), open(os.open(path, _APPEND, 0o600), "r+b", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+        if size and data:
+            file.seek(size - 1)
+            if file.read(1) != b"\n":  # a crash cut the last line short; it must not spoil this one
+                data = b"\n" + data
+        rest = memoryview(data)
+        try:
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError as error:
+            with suppress(OSError):
+                file.truncate(size)
+            raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+class TraceWriter:
+    """Appends each trace as it comes, so a killed process loses nothing. Threads may share one.
+
+    The file is opened for each write, and so it may be pruned, moved or deleted at any time.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        append(self.path, b"")  # a path that cannot be written fails now, not after the first answer
+
+    def write(self, trace: Trace) -> None:
+        append(self.path, encode(trace))
+
+    def write_many(self, traces: Iterable[Trace]) -> None:
+        append(self.path, b"".join(map(encode, traces)))
+
+    def close(self) -> None:
+        """Have the disk hold what was written. Only a power cut could lose it before this."""
+        with suppress(OSError), self.path.open("r+b", buffering=0) as file:
+            os.fsync(file.fileno())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
