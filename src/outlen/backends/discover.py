@@ -1,0 +1,158 @@
+"""Finding out what kind of server is at an address, which model to ask, and whether it answers."""
+
+import asyncio
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from outlen.backends.address import Address
+from outlen.backends.client import describe_failure
+from outlen.backends.protocols import OLLAMA_CHAT, OPENAI_CHAT, Protocol
+from outlen.errors import OutlenError, UsageError
+
+_PROBE_TIMEOUT_S = 20
+_PROBE_BYTES = 8 * 2**20
+_LOADING_WAIT_S = 120
+_OWNERS = {"llamacpp": "llama-server", "vllm": "vLLM"}
+
+
+@dataclass(frozen=True)
+class Backend:
+    address: Address
+    server: str  # such as "Ollama"
+    version: str | None
+    protocol: Protocol
+    chat_url: str
+    model: str
+    listed: tuple[str, ...]  # the models that the server says it has
+
+    def describe(self) -> str:
+        return f"{self.model} on {' '.join(filter(None, (self.server, self.version)))} at {self.address.url}"
+
+    def chat_request(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        max_tokens: int,
+        *,
+        thinking: bool | None = None,
+        seed: int | None = None,
+    ) -> dict[str, Any]:
+        """A streamed request, which leaves sampling to the server's defaults, as most real clients do."""
+        request: dict[str, Any] = {"model": self.model, "messages": list(messages), "stream": True}
+        seeded = {} if seed is None else {"seed": seed}
+        if self.protocol is OLLAMA_CHAT:
+            # Without `truncate`, Ollama silently answers what is left of a prompt that is too long.
+            request |= {"options": {"num_predict": max_tokens, **seeded}, "truncate": False}
+            return request if thinking is None else request | {"think": thinking}
+        cap = "max_completion_tokens" if self.address.is_openai else "max_tokens"
+        request |= {cap: max_tokens, "stream_options": {"include_usage": True}, **seeded}
+        if thinking is not None and self.server in _OWNERS.values():
+            request["chat_template_kwargs"] = {"enable_thinking": thinking}
+        return request
+
+    def model_advice(self) -> str:
+        pull = f", or run: ollama pull {self.model}" if self.protocol is OLLAMA_CHAT else "."
+        return f"Pass --model with one of {_some(self.listed)}{pull}" if self.listed else f"Check --model{pull}"
+
+
+async def discover(session: aiohttp.ClientSession, address: Address, model: str | None) -> Backend:
+    """Ollama gets its native API, which reports timings, unless the address ends in /v1."""
+    url = address.url
+    if not url.endswith("/v1"):
+        version = (await _probe(session, address, "/api/version"))[1].get("version")
+        tags = (await _probe(session, address, "/api/tags"))[1].get("models") if isinstance(version, str) else None
+        if isinstance(tags, list):
+            names = tuple(name.removesuffix(":latest") for name in _strings(tags, "name"))
+            chosen = _choose(model and model.removesuffix(":latest"), names, url)
+            return Backend(address, "Ollama", version, OLLAMA_CHAT, url + OLLAMA_CHAT.path, chosen, names)
+
+    prefixes = [""] if url.endswith("/v1") else ["/v1", ""]
+    statuses = []
+    for prefix in prefixes:
+        status, body = await _probe(session, address, f"{prefix}/models", wait=True)
+        statuses.append(status)
+        if isinstance(cards := body.get("data"), list):
+            break
+    else:
+        if not model:  # with one, the warm-up will tell: some gateways list nothing
+            raise OutlenError(
+                refusal(address, statuses[0])
+                or f"{url} answers neither Ollama's /api/version nor /v1/models (HTTP {statuses[0]}). "
+                "Check the address, or pass --model if it is an OpenAI-compatible server that lists no models."
+            )
+        prefix, cards = prefixes[0], []
+    names = _strings(cards, "id")
+    owner = next(iter(_strings(cards, "owned_by")), "")
+    version = None
+    if owner in _OWNERS:
+        route, key = ("/props", "build_info") if owner == "llamacpp" else ("/version", "version")
+        root = Address(url.removesuffix("/v1"))
+        version = next(iter(_strings([(await _probe(session, root, route))[1]], key)), None)
+    server = _OWNERS.get(owner, "an OpenAI-compatible server")
+    chat_url = f"{url}{prefix}/chat/completions"
+    return Backend(address, server, version, OPENAI_CHAT, chat_url, _choose(model, names, url), names)
+
+
+def refusal(address: Address, status: int | None) -> str | None:
+    """What to tell the user about a status that every other request would get too."""
+    if status in (401, 403):
+        advice = "Check the key in OUTLEN_API_KEY" if address.authorization else "Put its API key in OUTLEN_API_KEY"
+        host = " Ollama also answers 403 to a host name that it does not know: try 127.0.0.1." if status == 403 else ""
+        return f"{address.url} refused access (HTTP {status}). {advice}.{host}"
+    if status is not None and 300 <= status < 400:
+        return (
+            f"{address.url} redirects elsewhere (HTTP {status}), and outlen sends prompts only to the address "
+            "that you give. Pass the final address as --backend; it may need https://."
+        )
+    return None
+
+
+def unreachable(address: Address, why: str | None) -> str:
+    return f"Cannot reach {address.url}: {why}. Start the server (for Ollama: ollama serve), or check --backend."
+
+
+async def _probe(
+    session: aiohttp.ClientSession, address: Address, route: str, wait: bool = False
+) -> tuple[int, dict[str, Any]]:
+    for _ in range(_LOADING_WAIT_S):
+        body = b""
+        try:
+            async with (
+                asyncio.timeout(_PROBE_TIMEOUT_S),
+                session.get(address.url + route, allow_redirects=False) as response,
+            ):
+                while len(body) < _PROBE_BYTES and (chunk := await response.content.readany()):
+                    body += chunk
+        except (aiohttp.ClientError, TimeoutError) as failure:
+            raise OutlenError(unreachable(address, describe_failure(failure))) from None
+        if not (wait and response.status == 503 and b"Loading model" in body):  # llama-server, starting
+            break
+        await asyncio.sleep(1)
+    try:
+        value = json.loads(body)
+    except (ValueError, RecursionError):
+        value = None
+    return response.status, value if response.status == 200 and isinstance(value, dict) else {}
+
+
+def _choose(model: str | None, names: Sequence[str], url: str) -> str:
+    if model:
+        return model
+    # An embedding model often sits beside the one chat model.
+    candidates = [name for name in names if "embed" not in name.lower()]
+    if len(candidates) == 1:
+        return candidates[0]
+    if not candidates:
+        raise OutlenError(f"{url} lists no chat model. Load one (for Ollama: ollama pull llama3.2), or pass --model.")
+    raise UsageError(f"{url} has {len(candidates)} models. Pass --model with one of {_some(candidates)}.")
+
+
+def _strings(cards: list[Any], key: str) -> tuple[str, ...]:
+    return tuple(card[key] for card in cards if isinstance(card, dict) and isinstance(card.get(key), str))
+
+
+def _some(names: Sequence[str], most: int = 12) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

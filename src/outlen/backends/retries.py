@@ -1,0 +1,77 @@
+"""Trying again when that can help, and stopping the run when nothing will."""
+
+import asyncio
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import aiohttp
+
+from outlen.backends.client import Exchange, send
+from outlen.backends.discover import Backend, refusal, unreachable
+from outlen.errors import OutlenError
+
+RETRIES = 3
+FIRST_WAIT_S = 0.5
+LONGEST_WAIT_S = 300
+_BUSY = frozenset({408, 429, 500, 502, 503, 504, 529})
+
+Notify = Callable[[str], None]
+
+
+async def send_with_retries(
+    session: aiohttp.ClientSession,
+    backend: Backend,
+    request: Mapping[str, Any],
+    timeout_s: float,
+    retries: int,
+    notify: Notify,
+) -> Exchange:
+    """The last attempt, so that its timings hold no waiting of ours."""
+    for attempt in range(retries + 1):
+        exchange = await send(session, backend.chat_url, backend.protocol, request, timeout_s)
+        worth_it = exchange.reply.status == "error" and (exchange.unreachable or exchange.http_status in _BUSY)
+        asked = exchange.retry_after_s or 0
+        if not worth_it or attempt == retries or asked > LONGEST_WAIT_S:
+            break
+        wait = max(asked, min(30, FIRST_WAIT_S * 2**attempt) * random.uniform(1, 1.25))
+        notify(backend.address.scrub(f"Trying again in {wait:.1f} s: {exchange.reply.error}"))
+        await asyncio.sleep(wait)
+    return exchange
+
+
+def check_fatal(backend: Backend, exchange: Exchange) -> None:
+    """Raise if the next request would fail in the same way."""
+    address, status, error = backend.address, exchange.http_status, exchange.reply.error
+    if exchange.reply.status != "error":
+        return
+    message = refusal(address, status)
+    if exchange.unreachable and status is None:
+        message = unreachable(address, error)
+    elif status == 404:
+        message = f"{backend.chat_url} does not serve the model {backend.model!r} ({error}). {backend.model_advice()}"
+    elif status in _BUSY and (exchange.retry_after_s or 0) > LONGEST_WAIT_S:
+        message = f"{address.url} asks for a wait of {exchange.retry_after_s:.0f} s ({error}). Try again after that."
+    if message:
+        raise OutlenError(address.scrub(message))
+
+
+async def warm_up(
+    session: aiohttp.ClientSession, backend: Backend, timeout_s: float, retries: int, notify: Notify
+) -> None:
+    """Load the model, so that no measured request pays for that, and prove that it is the one that answers."""
+    request = backend.chat_request([{"role": "user", "content": "Hello"}], max_tokens=2)
+    exchange = await send_with_retries(session, backend, request, timeout_s, retries, notify)
+    check_fatal(backend, exchange)
+    reply = exchange.reply
+    if exchange.timed_out and reply.status == "error":
+        raise OutlenError(f"{backend.describe()} gave {reply.error}. If it is busy or slow to load, raise --timeout.")
+    if reply.status == "error" and exchange.http_status != 200:
+        advice = "See the server's log." if backend.model in backend.listed else backend.model_advice()
+        raise OutlenError(backend.address.scrub(f"{backend.describe()} failed a warm-up ({reply.error}). {advice}"))
+    # llama-server and LM Studio answer to any name with whatever they have loaded.
+    if backend.model not in backend.listed and reply.model in backend.listed and backend.model not in reply.model:
+        raise OutlenError(
+            f"{backend.address.url} has no model {backend.model!r}, and answered with {reply.model!r}. "
+            + backend.model_advice()
+        )
