@@ -1,0 +1,221 @@
+"""`outlen collect-traces`."""
+
+import shlex
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from outlen.cli.common import Json, err, note, out, print_json, printable, warn
+from outlen.cli.traces import reads_prompts
+from outlen.errors import OutlenError, UsageError, needs_extra
+from outlen.home import check_name
+from outlen.traces.options import ReadOptions
+
+if TYPE_CHECKING:
+    from outlen.backends.collect import Outcome, Settings
+    from outlen.traces.read import PromptRow
+
+BackendUrl = Annotated[str, typer.Option("--backend", metavar="URL", help="Ollama, or an OpenAI-compatible server.")]
+Llm = Annotated[str | None, typer.Option("--model", metavar="M", help="The LLM. Default: the backend's only one.")]
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0.001, help="The longest that one request may take.")]
+
+_REPLAY_ONLY = ("model", "system", "max_tokens", "samples", "concurrency", "timeout", "retries")
+_LISTEN_ONLY = ("allow_host", "retain")
+_LOG_EVERY_S = 30
+
+
+def register(app: typer.Typer, bench: typer.Typer) -> None:
+    app.command("collect-traces")(collect_traces)
+
+
+@reads_prompts
+def collect_traces(
+    context: typer.Context,
+    backend: BackendUrl,
+    prompts: Annotated[
+        str | None, typer.Option(metavar="FILE|PACK", help="Replay these: text lines, CSV, JSONL, or 'recipes'.")
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Record live traffic, as a proxy at this address.")
+    ] = None,
+    model: Llm = None,
+    domain: Annotated[
+        str | None, typer.Option(metavar="D", help="A name for this traffic. Default: the pack's, or 'general'.")
+    ] = None,
+    out_file: Annotated[
+        Path | None, typer.Option("--out", metavar="FILE", help="Append here. Default: the domain's own file.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt for every request.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=2**31 - 1, help="The cap. Default: the row's own, or 4096.")
+    ] = None,
+    samples: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="Answers for each prompt.")] = 1,
+    concurrency: Annotated[int, typer.Option(metavar="N", min=1, help="Requests at once.")] = 1,
+    timeout: Timeout = 600,
+    retries: Annotated[int, typer.Option(metavar="N", min=0, help="Further tries when the server is busy.")] = 3,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="With --listen: accept this Host name too. Repeatable.")
+    ] = None,
+    redact: Annotated[
+        bool, typer.Option("--redact", help="Mask e-mail addresses, phone numbers and keys in the traces.")
+    ] = False,
+    retain: Annotated[
+        str | None, typer.Option(metavar="AGE", help="With --listen: delete traces older than this, such as 30d.")
+    ] = None,
+    as_json: Json = False,
+    *,
+    options: ReadOptions,
+) -> None:
+    """Record how long an LLM's answers are, by replaying prompts or by watching live traffic.
+
+    Each trace is saved as it finishes, and running a replay again resumes it. An API key goes in OUTLEN_API_KEY.
+
+    \b
+      outlen collect-traces --backend http://localhost:11434 --model llama3.2 --prompts recipes --domain recipes
+      outlen collect-traces --backend http://localhost:8080 --prompts questions.csv --domain support --samples 2
+      outlen collect-traces --backend http://localhost:11434 --listen 127.0.0.1:11435 --domain chat --retain 30d
+    """
+    if (prompts is None) == (listen is None):
+        raise UsageError("Give one of --prompts FILE|PACK (to replay prompts) and --listen HOST:PORT (to record).")
+    for parameter in context.command.params:
+        name = parameter.name or ""
+        given = context.params[name] not in (parameter.default, (), [])
+        if given and name in (_LISTEN_ONLY if listen is None else _REPLAY_ONLY):
+            raise UsageError(f"{parameter.opts[0]} works only with {'--listen' if listen is None else '--prompts'}.")
+    if domain is not None:
+        check_name(domain, "domain")
+    if prompts is None:
+        from outlen.cli.serve import record_live
+
+        assert listen is not None
+        record_live(
+            backend=backend,
+            listen=listen,
+            domain=domain or "general",
+            out=out_file,
+            allow_hosts=allow_host or [],
+            redact=redact,
+            retain=retain,
+            as_json=as_json,
+        )
+        return
+
+    with needs_extra("collect"):
+        from outlen.backends.collect import Settings
+    from outlen.backends.prompts import pack_file
+    from outlen.traces.store import default_file, domain_files
+
+    domain = domain or (prompts if pack_file(prompts) else "general")
+    if out_file is not None:
+        _check_out(out_file, Path(prompts))
+    settings = Settings(
+        domain=domain,
+        out=out_file or default_file(domain),
+        earlier=[out_file] if out_file else domain_files(domain),
+        model=model,
+        system=system,
+        max_tokens=max_tokens,
+        samples=samples,
+        concurrency=concurrency,
+        timeout_s=timeout,
+        retries=retries,
+        redact=redact,
+    )
+    train = ["outlen", "train", *([str(out_file)] if out_file else []), "--domain", domain]
+    _replay(backend, read_rows(prompts, options), settings, shlex.join(train), as_json)
+
+
+def read_rows(prompts: str, options: ReadOptions) -> "list[PromptRow]":
+    from outlen.backends.prompts import load_prompts
+    from outlen.traces.read import ReadReport
+
+    report = ReadReport()
+    try:
+        return load_prompts(prompts, options, report)
+    finally:
+        for line in report.lines():
+            note(line)
+
+
+def _check_out(path: Path, prompts: Path) -> None:
+    if path.is_dir() or path.suffix.lower() in (".gz", ".csv", ".tsv", ".parquet"):
+        raise UsageError(f"--out takes a plain JSON Lines file, such as traces.jsonl, and {path} is not one.")
+    if path.exists() and prompts.exists() and path.samefile(prompts):
+        raise UsageError("--out and --prompts are the same file. Give the traces a file of their own.")
+
+
+def _replay(backend: str, rows: "list[PromptRow]", settings: "Settings", train: str, as_json: bool) -> None:
+    import asyncio
+
+    from outlen.backends.address import parse_address
+    from outlen.backends.collect import Outcome, collect
+
+    address, outcome = parse_address(backend), Outcome()
+    try:
+        with _progress(outcome) as advanced:
+            asyncio.run(collect(address, rows, settings, outcome, note, advanced))
+    except (KeyboardInterrupt, OutlenError) as stop:
+        if saved := outcome.resumed + outcome.collected:
+            note(f"{saved:,} of {outcome.total:,} answers are saved. Run the same command again to resume.")
+        raise OutlenError("Interrupted.") if isinstance(stop, KeyboardInterrupt) else stop from None
+
+    for error, count in outcome.errors.most_common(3):
+        warn(f"{count:,} failed: {error}")
+    if not outcome.resumed + outcome.collected:
+        raise OutlenError(f"Every request failed. The failures are in {settings.out}; the same command tries again.")
+    _warn_about(outcome)
+    if as_json:
+        print_json({"file": str(settings.out), "domain": settings.domain, **vars(outcome), "next": train})
+        return
+    if outcome.collected:
+        classes = ", ".join(f"{count:,} {label}" for label, count in outcome.classes.items())
+        out.print(printable(f"Collected {outcome.collected:,} traces from {outcome.model}: {classes}."))
+    out.print(printable(f"{outcome.resumed + outcome.collected:,} of {outcome.total:,} answers are in {settings.out}"))
+    if outcome.failed:
+        out.print(f"Run the same command again to retry the {outcome.failed:,} that failed.")
+    out.print(printable(f"Next: {train}"))
+
+
+def _warn_about(outcome: "Outcome") -> None:
+    if outcome.truncated > outcome.collected / 10:
+        warn(f"{outcome.truncated:,} answers were cut off, so their lengths are lower bounds. Raise --max-tokens.")
+    if outcome.estimated:
+        warn(f"The server sent no token count for {outcome.estimated:,} answers, so those are marked as estimates.")
+    if outcome.uncounted:
+        warn(f"{outcome.uncounted:,} answers have no token count, and cannot be trained on.")
+
+
+@contextmanager
+def _progress(outcome: "Outcome") -> Iterator[Callable[[], None]]:
+    """A bar on a terminal, and a line now and then in a log. Time left comes from this run's whole average."""
+    from datetime import timedelta
+
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    bar = Progress(BarColumn(), TextColumn("{task.description}"), console=err, disable=not err.is_terminal)
+    task = bar.add_task("", visible=False)
+    started = logged = time.monotonic()
+
+    def advanced() -> None:
+        nonlocal started, logged
+        sent, moment = outcome.collected + outcome.failed, time.monotonic()
+        done = outcome.resumed + sent
+        text = f"{done:,}/{outcome.total:,}" + (f", {outcome.failed:,} failed" if outcome.failed else "")
+        if sent:
+            text += f", {timedelta(seconds=round((moment - started) / sent * (outcome.total - done)))} left"
+        else:
+            started = logged = moment
+        bar.update(task, description=text, completed=done, total=outcome.total, visible=True)
+        if bar.disable and moment - logged >= _LOG_EVERY_S:
+            logged = moment
+            note(text)
+
+    if bar.disable:
+        yield advanced
+    else:
+        with bar:
+            yield advanced
