@@ -1,7 +1,168 @@
-"""The model card, written from the manifest."""
+"""The model card, written from the manifest alone."""
 
-from outlen.zoo.manifest import Manifest
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from outlen.zoo.manifest import HASHES, Manifest, Tensor
+
+CONTENDERS = {
+    "text": "text",
+    "lexical19": "lexical19",
+    "base": "baseline: the base model",
+    "prompt_length": "baseline: prompt length",
+    "paper_recipe": "baseline: the paper recipe",
+}
+SCORE_HEADINGS = ("", "Kendall's tau", "95% interval", "Pair accuracy", "Balanced accuracy", "p90 coverage")
+
+# An underscore inside a word means nothing to Markdown, and names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]|~#${}]|(?<![^\W_])_|_(?![^\W_])")
+_LIST_MARK = re.compile(r"^(\d*)([-+.)])(?=[ -]|$)")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+
+
+def plain(value: object) -> str:
+    """One line of Markdown that shows the value and does nothing else."""
+    text = "".join(char for char in " ".join(str(value).split()) if char.isprintable()).strip()
+    return _MARKUP.sub(r"\\\g<0>", text).translate(_ENTITIES)
+
+
+def _paragraph(text: str) -> str:
+    """Like `plain`, for the start of a line, where a dash or a number would begin a list."""
+    return _LIST_MARK.sub(r"\1\\\2", plain(text))
+
+
+def number(value: object) -> float | None:
+    """Metrics are free-form JSON, so one is checked before it is used."""
+    return float(value) if isinstance(value, int | float) and abs(value) < 1e300 else None
+
+
+def tau(manifest: Manifest, contender: str | None = None) -> float | None:
+    return number(manifest.metrics.get(contender or manifest.default_variant, {}).get("tau"))
+
+
+def figure(value: object) -> str:
+    return "-" if (found := number(value)) is None else f"{found:.2f}"
+
+
+def score_rows(manifest: Manifest) -> list[tuple[str, ...]]:
+    """The held-out scores under SCORE_HEADINGS: the variants, then the baselines."""
+
+    def row(name: str, scores: Mapping[str, Any]) -> tuple[str, ...]:
+        ends = scores.get("tau_interval")
+        return (
+            CONTENDERS.get(name, name) + (" (default)" if name == manifest.default_variant else ""),
+            figure(scores.get("tau")),
+            " to ".join(map(figure, ends)) if isinstance(ends, list | tuple) else "-",
+            *(figure(scores.get(key)) for key in ("pair_accuracy", "balanced_accuracy", "p90_coverage")),
+        )
+
+    names = dict.fromkeys((*CONTENDERS, *manifest.metrics))
+    return [row(name, manifest.metrics[name]) for name in names if name in manifest.metrics]
+
+
+def baseline_warning(manifest: Manifest) -> str | None:
+    """Says so if sorting by the prompt's length would do as well as this model."""
+    ours, length = tau(manifest), tau(manifest, "prompt_length")
+    if ours is None:
+        return "This model has no held-out score, so nothing shows that it beats prompt length."
+    if ours <= (length := length or 0.0):
+        return (
+            f"This model does not beat prompt length on held-out rows (tau {ours:.3f} against {length:.3f}). "
+            "Collect more traces before you rely on it."
+        )
+    if ours <= 0:
+        return f"This model orders held-out rows no better than chance (tau {ours:.3f}). Collect more traces."
+    return None
+
+
+def facts(manifest: Manifest) -> list[tuple[str, str]]:
+    """What the model was trained on, and how."""
+    data, training, (short, long) = manifest.data, manifest.training, manifest.thresholds
+    rows = {
+        "Domain": manifest.domain,
+        "Trained": manifest.created,
+        "Answers from": ", ".join(manifest.source_llms) or "an LLM that the traces do not name",
+        "Classes": f"short is under {short} tokens, long is {long} or more",
+    }
+    if data.rows:
+        rows["Rows"] = f"{data.rows:,}, of which {data.test_rows:,} were held out ({data.split} split)"
+        rows["Class shares"] = "{:.0%} short, {:.0%} medium, {:.0%} long".format(*data.class_shares)
+        rows["Answer length"] = (
+            f"mean {data.mean_tokens:.0f} tokens, median {data.median_tokens:.0f}; {data.censored_share:.0%} cut off"
+        )
+    rows["Data fingerprint"] = data.fingerprint
+    for key in ("method", "base", "seed", "trials"):
+        rows[key.capitalize()] = "" if training.get(key) is None else str(training[key])
+    rows["MLflow run"] = manifest.mlflow_run or ""
+    rows["Libraries"] = ", ".join(f"{name} {version}" for name, version in manifest.libraries.items())
+    return [(key, value) for key, value in rows.items() if value]
+
+
+def signature(tensors: Iterable[Tensor]) -> str:
+    return ", ".join(f"{tensor.name} {tensor.dtype} [{','.join(map(str, tensor.shape))}]" for tensor in tensors)
 
 
 def render_card(manifest: Manifest) -> str:
-    return f"# {manifest.name}\n"
+    ref = manifest.name if manifest.version is None else f"{manifest.name}:{manifest.version}"
+    blocks = [
+        f"# {plain(ref)}",
+        _paragraph(manifest.description),
+        "Predicts from a prompt how many tokens an LLM's answer will have, so that a scheduler can serve short "
+        "requests first. Order a queue by `expected_tokens`, and never use a prediction as a token limit.",
+        *_section("Warnings", _bullets(filter(None, (baseline_warning(manifest), *manifest.warnings)))),
+    ]
+    if manifest.metrics:
+        blocks += _section(
+            "Scores on held-out rows",
+            _table(SCORE_HEADINGS, score_rows(manifest)),
+            "Tau compares the predicted order with the true one: 0 is chance and 1 is perfect. Pair accuracy is the "
+            "share of (short, long) pairs in the right order, with ties counted half. Balanced accuracy is the mean "
+            "recall of the classes. p90 coverage is the share of answers within `p90_tokens`.",
+        )
+    general = "Another LLM, system prompt or kind of traffic gives other lengths. Check with `outlen evaluate`."
+    blocks += _section("Weaknesses", f"{_bullets(manifest.weaknesses)}\n- {general}".lstrip())
+    blocks += _section("Training", _table(("", ""), facts(manifest)))
+    blocks += _section("Credits", _bullets(manifest.credits))
+    blocks += _section("Privacy", _privacy(manifest))
+    blocks += _section("Files", _table(("File", "Bytes", "SHA-256"), _file_rows(manifest)))
+    blocks += _section("Loading it", *_loading(manifest, ref))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _privacy(manifest: Manifest) -> str:
+    text = "These files hold none of the training prompts, though word weights can hint at terms that several shared. "
+    if HASHES in manifest.files:
+        return text + (
+            f"`{HASHES}` has a 32-bit hash of each, so that `outlen evaluate` can leave them out. "
+            "It also lets anyone test whether a prompt that they know was trained on."
+        )
+    return text + "They hold no hashes of them either, so `outlen evaluate` cannot tell which prompts were trained on."
+
+
+def _file_rows(manifest: Manifest) -> list[tuple[str, ...]]:
+    return [(name, f"{file.size:,}", file.sha256) for name, file in manifest.files.items()]
+
+
+def _loading(manifest: Manifest, ref: str) -> list[str]:
+    variants = [(v.file, v.feature_set, signature(v.inputs), signature(v.outputs)) for v in manifest.variants.values()]
+    call = '"path/to/this/folder"' if manifest.version is None else f'"{ref}", zoo="path/or/address/of/the/zoo"'
+    return [
+        "The ONNX files are in this folder, beside this card. Each stands alone and runs on ONNX Runtime from any "
+        "language; `vectors.json` has prompts and the outputs to expect.",
+        _table(("File", "Feature set", "Input", "Outputs"), variants),
+        f'```python\nimport outlen\n\nmodel = outlen.load({call})\nmodel.predict("Explain how tides work")\n```',
+    ]
+
+
+def _section(title: str, *blocks: str) -> list[str]:
+    return [f"## {title}", *blocks] if any(blocks) else []
+
+
+def _bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {_paragraph(item)}" for item in items)
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [headings, ["---"] * len(headings), *([plain(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -1,9 +1,16 @@
 """From what a user calls a model to a checked folder on this machine."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from outlen.zoo.manifest import Manifest
+from outlen.errors import OutlenError, UsageError
+from outlen.zoo.cache import cache_of, cached_index, fetch
+from outlen.zoo.folder import Folder
+from outlen.zoo.index import INDEX, Index, Ref, parse_ref, pick
+from outlen.zoo.locations import Location, zoo_for
+from outlen.zoo.manifest import MANIFEST, Manifest
+from outlen.zoo.store import Store, Unreachable
 from outlen.zoo.version import read_manifest
 
 
@@ -11,10 +18,69 @@ from outlen.zoo.version import read_manifest
 class Found:
     path: Path
     manifest: Manifest
+    zoo: str | None = None  # its location; None for a version that was given as a folder
+    source: str = ""
+    aliases: tuple[str, ...] = ()
+    offline: str | None = None  # why the zoo could not be reached, when the cache stood in for it
+
+    @property
+    def ref(self) -> str:
+        return str(Ref(self.manifest.name, self.manifest.version))
 
     def describe(self) -> str:
-        return f"{self.manifest.name} from the folder {self.path}"
+        return f"{self.ref} from {self.source or f'the folder {self.path}'}"
 
 
-def resolve(ref: str, zoo: str | None = None) -> Found:
-    return Found(Path(ref), read_manifest(Path(ref)))
+def resolve(ref: str | os.PathLike[str], zoo: Location = None) -> Found:
+    """Find a version's folder, `name`, `name:3` or `name@alias`, and fetch it if the zoo is remote."""
+    if folder := as_folder(os.fspath(ref)):
+        return Found(folder, read_manifest(folder))
+    wanted = parse_ref(os.fspath(ref))
+    return resolve_in(zoo_for(wanted.name, zoo), wanted)
+
+
+def as_folder(ref: str) -> Path | None:
+    """The folder that `ref` means, or None if it is a name. A folder without a manifest never hides a name."""
+    path = Path(os.path.abspath(os.path.expanduser(ref)))
+    if ref and os.path.isfile(path / MANIFEST):
+        return path
+    if "://" in ref:
+        raise UsageError("A model is not an address. Give its name, and the zoo's address as --zoo (zoo= in Python).")
+    if not (ref in (".", "..") or "/" in ref or os.sep in ref or (ref.endswith(".onnx") and os.path.isfile(path))):
+        return None
+    if os.path.isfile(path / INDEX):
+        raise OutlenError(f"{ref} is a whole zoo. Give a model's name, and --zoo {ref}")
+    if os.path.isfile(path):
+        raise OutlenError(f"{ref} is a file. Give the version's folder, which has {MANIFEST} beside the ONNX files.")
+    raise OutlenError(
+        f"{ref!r} is not a version's folder ({f'it has no {MANIFEST}' if os.path.isdir(path) else 'it does not exist'}), "
+        "and is not a valid model name. Use the folder that 'outlen train' printed, name, name:3 or name@alias."
+    )
+
+
+def resolve_in(store: Store, ref: Ref) -> Found:
+    def found(folder: Folder, index: Index, version: int, offline: str | None = None) -> Found:
+        listing = index.models[ref.name]
+        return Found(
+            folder.root / ref.name / str(version),
+            folder.manifest(ref.name, version, listing.versions[version])[0],
+            store.location,
+            f"{folder.label}, which cannot be reached" if offline else store.label,
+            tuple(alias for alias, target in listing.aliases.items() if target == version),
+            offline,
+        )
+
+    if isinstance(store, Folder):
+        index = store.index()
+        return found(store, index, pick(index, ref, store.label))
+    cache = cache_of(store)
+    try:
+        version, index = fetch(store, ref, cache)
+    except Unreachable as error:
+        index = cached_index(cache)
+        try:
+            version = pick(index, ref, cache.label)
+        except OutlenError:
+            raise Unreachable(f"{error} There is no copy of {ref} in the cache.") from error
+        return found(cache, index, version, str(error))
+    return found(cache, index, version)

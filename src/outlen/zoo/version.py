@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from outlen.errors import OutlenError
+from outlen.errors import OutlenError, UsageError
 from outlen.home import is_name
 from outlen.zoo.card import render_card
 from outlen.zoo.manifest import FEATURE_SETS, FORMAT_VERSION, HASHES, MANIFEST, File, Manifest
@@ -88,6 +88,8 @@ def _problem(manifest: Manifest) -> str | None:
 
 def check_feature_set(manifest: Manifest, variant: str) -> None:
     """Refuse a variant whose input this release would compute wrongly."""
+    if variant not in manifest.variants:
+        raise UsageError(f"{manifest.name} has no variant {variant!r}. Use {' or '.join(manifest.variants)}.")
     wanted = manifest.variants[variant].feature_set
     if FEATURE_SETS.get(variant) != wanted:
         raise OutlenError(

@@ -1,0 +1,57 @@
+"""The local copy of what was fetched from a remote zoo. It is itself a folder zoo, and stands in when offline."""
+
+import os
+from contextlib import suppress
+
+from outlen.errors import OutlenError
+from outlen.home import home, private_dir
+from outlen.zoo.folder import Folder, write_files
+from outlen.zoo.index import INDEX, Index, Listing, Ref, pick
+from outlen.zoo.store import Store
+from outlen.zoo.version import encode, sha256
+
+
+def cache_of(remote: Store) -> Folder:
+    key = remote.location
+    if key.startswith("s3:"):  # the same bucket name on another server is another zoo
+        key += f" {os.environ.get('AWS_ENDPOINT_URL_S3') or os.environ.get('AWS_ENDPOINT_URL', '')}"
+    return Folder(home() / "cache" / sha256(os.fsencode(key))[:16], f"the cache of {remote.location}")
+
+
+def cached_index(cache: Folder) -> Index:
+    """Empty if it is missing or damaged: a cache can always be filled again."""
+    with suppress(OutlenError):
+        return cache.index()
+    return Index()
+
+
+def fetch(remote: Store, ref: Ref, cache: Folder) -> tuple[int, Index]:
+    """Make sure that the cache holds, whole, the version that `ref` means now. Returns it and the remote index."""
+    index = remote.index()
+    version = pick(index, ref, remote.label)
+    theirs = index.models[ref.name]
+    files = None
+    try:
+        cache.files(ref.name, version, theirs.versions[version])
+    except OutlenError:
+        files = remote.files(ref.name, version, theirs.versions[version])
+
+    def merged(ours: Index) -> Index:
+        held = ours.listing(ref.name)
+        versions = {n: entry for n, entry in theirs.versions.items() if n == version or held.versions.get(n) == entry}
+        # An alias whose new target was never fetched keeps its old one, so that it still works offline.
+        aliases = {
+            alias: n if n in versions else held.aliases[alias]
+            for alias, n in theirs.aliases.items()
+            if n in versions or held.aliases.get(alias) in versions
+        }
+        return ours.with_listing(ref.name, Listing(versions, aliases))
+
+    ours = cached_index(cache)
+    if files is not None or merged(ours) != ours:  # else nothing is written, so a read-only home works
+        private_dir(home())
+        with cache.writing():
+            if files is not None:
+                write_files(cache.root / ref.name / str(version), files)
+            write_files(cache.root, {INDEX: encode(merged(cached_index(cache)))})
+    return version, index

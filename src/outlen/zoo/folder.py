@@ -1,0 +1,133 @@
+"""A zoo in a folder. Writers take turns under a lock; readers need none, since all that appears is renamed in."""
+
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from outlen.zoo.index import INDEX, Index
+from outlen.zoo.store import WritableStore
+from outlen.zoo.version import encode, read_up_to
+
+_LOCK = ".outlen-lock"
+_PARTIAL = ".outlen-partial-"
+
+
+class Folder(WritableStore):
+    def __init__(self, root: Path, label: str | None = None) -> None:
+        self.root = root
+        self.location = str(root)
+        self.label = label or f"the zoo at {root}"
+
+    def read(self, path: str, limit: int) -> bytes:
+        return read_up_to(self.root / path, limit)
+
+    @contextmanager
+    def writing(self) -> Iterator[list[str]]:
+        self.root.mkdir(parents=True, exist_ok=True)
+        with _locked(self.root / _LOCK):
+            for leftover in self.root.glob(f"{_PARTIAL}*"):  # of a writer that was killed
+                shutil.rmtree(leftover, ignore_errors=True)
+            yield []
+
+    def create(self, folder: str, files: Mapping[str, bytes]) -> bool:
+        target = self.root / folder
+        if target.exists():  # a publish was killed just before it reached the index: take it over if it is this one
+            return all((target / name).is_file() and (target / name).read_bytes() == files[name] for name in files)
+        with _staged(self.root, files) as staging:
+            target.parent.mkdir(exist_ok=True)
+            staging.rename(target)
+        _sync(target.parent)
+        return True
+
+    def discard(self, folder: str) -> None:
+        if (self.root / folder).exists():
+            shutil.rmtree(self.root / folder)
+
+    def update(self, change: Callable[[Index], Index]) -> Index:
+        before = self.index(missing_ok=True)
+        if (after := change(before)) != before:
+            write_files(self.root, {INDEX: encode(after)})
+        return after
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write everything aside first, then rename: the whole folder if it is new, otherwise each file in order."""
+    if folder.exists():
+        with _staged(folder, files) as staging:
+            for name in files:
+                (staging / name).replace(folder / name)
+        _sync(folder)
+    else:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with _staged(folder.parent, files) as staging:
+            staging.rename(folder)
+        _sync(folder.parent)
+
+
+@contextmanager
+def _staged(parent: Path, files: Mapping[str, bytes]) -> Iterator[Path]:
+    staging = parent / f"{_PARTIAL}{secrets.token_hex(6)}"
+    staging.mkdir()  # not mkdtemp, whose mode would hide the version from a web server or a teammate
+    try:
+        for name, data in files.items():
+            with (staging / name).open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        _sync(staging)
+        yield staging
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _sync(folder: Path) -> None:
+    """Make renames durable, so that after a power cut the index never names a version that is not there."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        pass  # Windows and some network file systems cannot sync a folder
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """A lock that dies with its process and leaves no file. filelock keeps its file, except on Windows."""
+    if sys.platform == "win32":
+        from filelock import FileLock
+
+        with FileLock(path):
+            yield
+    else:
+        import fcntl
+
+        while True:
+            try:
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            except PermissionError:
+                if not os.access(path.parent, os.W_OK):
+                    raise
+                descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)  # a teammate's
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+                if _is_at(descriptor, path):  # otherwise the last holder removed it while we waited
+                    try:
+                        yield
+                    finally:
+                        path.unlink(missing_ok=True)
+                    return
+            finally:
+                os.close(descriptor)
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,108 @@
+"""A zoo's index.json. A version is visible exactly when the index lists it."""
+
+import re
+from dataclasses import dataclass
+
+import msgspec
+from msgspec.structs import replace
+
+from outlen.errors import OutlenError, UsageError
+from outlen.home import check_name, is_name
+from outlen.zoo.manifest import FORMAT_VERSION
+from outlen.zoo.version import REPAIR, decode
+
+INDEX = "index.json"
+MAX_INDEX_BYTES = 16 << 20
+
+_REF = re.compile(r"(?P<name>[^:@]*)(?::(?P<version>[0-9]{1,9})|@(?P<alias>.*))?", re.DOTALL)
+
+
+class Entry(msgspec.Struct, frozen=True):
+    manifest_sha256: str
+    identity: str = ""  # see version.identity
+    published: str = ""
+
+
+class Listing(msgspec.Struct, frozen=True):
+    """All that the index holds for one name."""
+
+    versions: dict[int, Entry] = {}
+    aliases: dict[str, int] = {}
+    registered: bool = False  # in MLflow too, so its aliases should be moved there as well
+
+
+class Index(msgspec.Struct, frozen=True):
+    format_version: int = FORMAT_VERSION
+    models: dict[str, Listing] = {}
+
+    def listing(self, name: str) -> Listing:
+        return self.models.get(name, Listing())
+
+    def with_listing(self, name: str, listing: Listing) -> "Index":
+        return replace(self, models=dict(sorted((self.models | {name: listing}).items())))
+
+    def with_version(self, name: str, version: int, entry: Entry) -> "Index":
+        listing = self.listing(name)
+        return self.with_listing(
+            name, replace(listing, versions=dict(sorted((listing.versions | {version: entry}).items())))
+        )
+
+    def with_alias(self, name: str, alias: str, version: int) -> "Index":
+        listing = self.listing(name)
+        return self.with_listing(name, replace(listing, aliases=listing.aliases | {alias: version}))
+
+
+@dataclass(frozen=True)
+class Ref:
+    """`name`, `name:3` or `name@alias`."""
+
+    name: str
+    version: int | None = None
+    alias: str | None = None
+
+    def __str__(self) -> str:
+        if self.alias:
+            return f"{self.name}@{self.alias}"
+        return self.name if self.version is None else f"{self.name}:{self.version}"
+
+
+def parse_ref(text: str) -> Ref:
+    if not (match := _REF.fullmatch(text)):
+        raise UsageError(f"{text!r} is not a model. Use a version's folder, name, name:3 or name@alias.")
+    return Ref(
+        check_name(match["name"], "model name"),
+        None if match["version"] is None else int(match["version"]),
+        None if match["alias"] is None else check_name(match["alias"], "alias"),
+    )
+
+
+def parse_index(data: bytes, where: str) -> Index:
+    if len(data) > MAX_INDEX_BYTES:
+        raise OutlenError(f"{where} is over {MAX_INDEX_BYTES >> 20} MiB, which is too large for a zoo's index.")
+    index = decode(data, Index, where)
+    for name, listing in index.models.items():
+        for word in (name, *listing.aliases):
+            if not is_name(word):
+                raise OutlenError(f"{where} is refused: {word!r} is not a valid name. {REPAIR}")
+        if min(listing.versions, default=0) < 1:
+            raise OutlenError(f"{where} is damaged: the versions of {name} must be numbered from 1. {REPAIR}")
+    return index
+
+
+def pick(index: Index, ref: Ref, where: str) -> int:
+    """The version that a reference means."""
+    if ref.name not in index.models:
+        raise OutlenError(f"There is no model {ref.name!r} in {where}. It has: {', '.join(index.models) or 'nothing'}.")
+    listing = index.models[ref.name]
+    version = max(listing.versions) if ref.version is None else ref.version
+    if ref.alias is not None:
+        if ref.alias not in listing.aliases:
+            raise OutlenError(
+                f"{ref.name} has no alias {ref.alias!r} in {where}. It has: {', '.join(listing.aliases) or 'none'}. "
+                f"To set it: outlen zoo promote {ref.name}:{version} {ref.alias}"
+            )
+        version = listing.aliases[ref.alias]
+    if version not in listing.versions:
+        known = ", ".join(map(str, listing.versions))
+        raise OutlenError(f"{ref.name} has no version {version} in {where}. It has: {known}.")
+    return version

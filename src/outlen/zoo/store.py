@@ -1,0 +1,84 @@
+"""What every kind of zoo location can do, and the checked reading that is built on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+
+from outlen.errors import OutlenError
+from outlen.zoo.index import INDEX, MAX_INDEX_BYTES, Entry, Index, parse_index
+from outlen.zoo.manifest import MANIFEST, Manifest
+from outlen.zoo.version import MAX_MANIFEST_BYTES, REPAIR, check_file, parse_manifest, sha256
+
+
+class Unreachable(OutlenError):
+    """The zoo gave no answer, as opposed to a refusal. Only this lets a client fall back on its cache."""
+
+
+class Store(ABC):
+    location: str
+    label: str  # as in "recipes:3 from <label>"
+
+    @abstractmethod
+    def read(self, path: str, limit: int) -> bytes:
+        """At most `limit + 1` bytes of a file. Raises FileNotFoundError if there is none."""
+
+    def where(self, path: str) -> str:
+        return f"{self.location}/{path}"
+
+    def index(self, missing_ok: bool = False) -> Index:
+        try:
+            return parse_index(self.read(INDEX, MAX_INDEX_BYTES), self.where(INDEX))
+        except FileNotFoundError:
+            if missing_ok:
+                return Index()
+            raise OutlenError(
+                f"There is no zoo at {self.location}: it has no {INDEX}. Check the location, or publish a model to it."
+            ) from None
+
+    def manifest(self, name: str, version: int, entry: Entry) -> tuple[Manifest, bytes]:
+        """A version's manifest, checked against the index, and its bytes."""
+        path = f"{name}/{version}/{MANIFEST}"
+        data = self._listed(path, MAX_MANIFEST_BYTES)
+        # Parsed first, because "a newer format" or "an unsafe name" tells the user more than a hash does.
+        manifest = parse_manifest(data, self.where(path))
+        if sha256(data) != entry.manifest_sha256:
+            raise OutlenError(
+                f"{self.where(path)} is damaged or was changed: its SHA-256 hash is not the one in {INDEX}. {REPAIR}"
+            )
+        if (manifest.name, manifest.version) != (name, version):
+            raise OutlenError(f"{self.where(path)} describes {manifest.name}:{manifest.version} instead. {REPAIR}")
+        return manifest, data
+
+    def file(self, manifest: Manifest, name: str) -> bytes:
+        """One of a version's files, checked against its manifest."""
+        path, expected = f"{manifest.name}/{manifest.version}/{name}", manifest.files[name]
+        return check_file(self._listed(path, expected.size), expected, self.where(path))
+
+    def files(self, name: str, version: int, entry: Entry) -> dict[str, bytes]:
+        """A whole version, checked, with the manifest last."""
+        manifest, data = self.manifest(name, version, entry)
+        return {file: self.file(manifest, file) for file in manifest.files} | {MANIFEST: data}
+
+    def _listed(self, path: str, limit: int) -> bytes:
+        try:
+            return self.read(path, limit)
+        except FileNotFoundError:
+            raise OutlenError(f"{self.where(path)} is missing. {REPAIR}") from None
+
+
+class WritableStore(Store):
+    @abstractmethod
+    def writing(self) -> AbstractContextManager[list[str]]:
+        """Wraps any calls to the methods below. Yields warnings about what this store cannot promise."""
+
+    @abstractmethod
+    def create(self, folder: str, files: Mapping[str, bytes]) -> bool:
+        """Put a version's files in place, in order. False if that number holds anything else."""
+
+    @abstractmethod
+    def discard(self, folder: str) -> None:
+        """Remove a version that the index does not list."""
+
+    @abstractmethod
+    def update(self, change: Callable[[Index], Index]) -> Index:
+        """Replace the index without losing another writer's change. `change` may be called more than once."""
