@@ -1,9 +1,9 @@
-"""The two build steps that pyproject.toml cannot express."""
+"""The two build steps that pyproject.toml cannot express: the bundled files and the optional C kernel."""
 
 import shutil
 from pathlib import Path
 
-from setuptools import setup
+from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
 
@@ -20,4 +20,12 @@ class BuildWithBundledFiles(build_py):
             shutil.copytree(folder, bundled / folder, ignore=shutil.ignore_patterns(".*"))
 
 
-setup(cmdclass={"build_py": BuildWithBundledFiles})
+KERNEL = Extension(
+    "outlen.features._kernel",
+    sources=["src/outlen/features/_kernel.c"],
+    include_dirs=["features"],
+    depends=["features/outlen_lexical19.h"],
+    optional=True,  # without a compiler, outlen.features uses its Python version
+)
+
+setup(cmdclass={"build_py": BuildWithBundledFiles}, ext_modules=[KERNEL])

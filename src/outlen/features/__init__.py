@@ -1,10 +1,9 @@
 """Text to numbers: the 19 lexical features that the Clairvoyant scheduler computes."""
 
-from array import array
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from outlen.features.reference import NAMES, extract
+from outlen.features.reference import NAMES
 
 if TYPE_CHECKING:
     import numpy as np
@@ -12,10 +11,15 @@ if TYPE_CHECKING:
 
 __all__ = ["NAMES", "extract"]
 
+try:
+    from outlen.features import _kernel
+except ImportError:  # installed without a compiler
+    from outlen.features import reference
 
-def fill(text: str | bytes, buffer: Any, /) -> None:
-    """Write the features into a writable, contiguous buffer of exactly 19 float32."""
-    memoryview(buffer).cast("B").cast("f")[:] = array("f", extract(text))
+    extract, fill, IMPLEMENTATION = reference.extract, reference.fill, "python"
+else:
+    # Bound directly: a Python wrapper would cost more than the kernel does on a short prompt.
+    extract, fill, IMPLEMENTATION = _kernel.extract, _kernel.fill, f"c-{_kernel.path()}"
 
 
 def matrix(texts: Iterable[str | bytes]) -> "NDArray[np.float32]":

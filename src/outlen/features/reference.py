@@ -1,6 +1,10 @@
 """The 19 lexical features, written to be read. features/README.md defines them, and the C kernel must agree."""
 
 import re
+import struct
+from typing import Any
+
+from outlen.features.letters import is_letter_or_digit
 
 CODE_KEYWORDS = (
     "code", "function", "def", "class", "script", "program", "implement", "algorithm", "debug", "refactor", "import",
@@ -62,13 +66,15 @@ LENGTH_PHRASE = re.compile(
     re.ASCII | re.IGNORECASE | re.VERBOSE,
 )
 _ASCII_WORD = re.compile(r"\w+", re.ASCII)
+_FLOATS = struct.Struct(f"{len(NAMES)}f")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def extract(text: str | bytes) -> list[int]:
+def extract(text: str | bytes, /) -> list[int]:
+    """The 19 lexical features of a str or of UTF-8 bytes, in the order of NAMES."""
     text = well_formed(text)
     lowered = lower(text)
-    words = "".join(c if c.isalpha() or c.isdecimal() else " " for c in lowered).split()
+    words = lowered.translate({ord(c): " " for c in set(lowered) if not is_letter_or_digit(c)}).split(" ")
     verb = _winning_verb(text)
     return [
         len(text.encode()) // 4,
@@ -81,11 +87,21 @@ def extract(text: str | bytes) -> list[int]:
     ]
 
 
+def fill(text: str | bytes, buffer: Any, /) -> None:
+    """Write the features into a writable, contiguous buffer of 19 float32."""
+    view = memoryview(buffer)
+    if view.nbytes != _FLOATS.size:
+        raise ValueError(f"The buffer must hold 19 float32 (76 bytes), not {view.nbytes} bytes.")
+    _FLOATS.pack_into(view, 0, *extract(text))
+
+
 def well_formed(text: str | bytes) -> str:
     """Put U+FFFD for each surrogate and for each invalid byte."""
-    if not isinstance(text, str):
+    if isinstance(text, bytes | bytearray | memoryview):
         # errors="replace" would give one U+FFFD for a whole cut-off sequence.
         text = str(text, "utf-8", "surrogateescape")
+    if not isinstance(text, str):
+        raise TypeError(f"The text must be str or bytes, not {type(text).__name__}.")
     return _SURROGATE.sub("\ufffd", text)
 
 
