@@ -31,6 +31,7 @@ class Exchange:
     retry_after_s: float | None = None
     timed_out: bool = False
     unreachable: bool = False  # the connection failed or broke
+    reused: bool = False  # it went over a kept-alive connection
     reply: Reply = field(default_factory=lambda: Reply("cancelled"))
 
     @property
@@ -42,7 +43,13 @@ class Exchange:
         return None if self.first_output is None else (self.first_output - self.sent) * 1000
 
 
-def open_session(address: Address, traces: list[aiohttp.TraceConfig] | None = None) -> aiohttp.ClientSession:
+def open_session(address: Address) -> aiohttp.ClientSession:
+    async def on_reuse(_session: object, context: Any, _event: object) -> None:
+        if context.trace_request_ctx:
+            context.trace_request_ctx["exchange"].reused = True
+
+    tracing = aiohttp.TraceConfig()
+    tracing.on_connection_reuseconn.append(on_reuse)
     headers = {"User-Agent": f"outlen/{outlen.__version__}", "Accept-Encoding": "identity"}
     if address.authorization:
         headers["Authorization"] = address.authorization
@@ -52,7 +59,7 @@ def open_session(address: Address, traces: list[aiohttp.TraceConfig] | None = No
         # No read time-out: a stream's headers come only with its first token, after any queue and model load.
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S),
         cookie_jar=aiohttp.DummyCookieJar(),
-        trace_configs=traces,
+        trace_configs=[tracing],
     )
 
 
@@ -68,7 +75,7 @@ async def send(
     exchange = exchange or Exchange()
     parser, error, cancelled = ReplyParser(protocol), None, True
     try:
-        async with asyncio.timeout(timeout_s), session.post(url, json=request, allow_redirects=False) as response:
+        async with asyncio.timeout(timeout_s), await _post(session, url, request, exchange) as response:
             exchange.http_status = response.status
             exchange.retry_after_s = retry_after(response.headers.get("Retry-After"))
             parser = ReplyParser(protocol, response.status)
@@ -86,6 +93,21 @@ async def send(
         exchange.ended = time.perf_counter()
         exchange.reply = parser.finish(cancelled=cancelled, error=error)
     return exchange
+
+
+async def _post(
+    session: aiohttp.ClientSession, url: str, request: Mapping[str, Any], exchange: Exchange
+) -> aiohttp.ClientResponse:
+    while True:
+        exchange.reused = False
+        try:
+            return await session.post(
+                url, json=request, allow_redirects=False, trace_request_ctx={"exchange": exchange}
+            )
+        except aiohttp.ClientConnectionError:
+            # llama-server promises keep-alive, then closes the connection after a stream. That is no failure.
+            if not exchange.reused:
+                raise
 
 
 def describe_failure(failure: Exception) -> str:

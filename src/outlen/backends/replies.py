@@ -143,6 +143,9 @@ def make_trace(protocol: Protocol, request: Mapping[str, Any], reply: Reply, **f
     # Local servers call a cut-off response "completed".
     if protocol.dialect == "responses" and cap and (reply.output_tokens or 0) >= cap:
         reason = "length"
+    # Ollama ignores some spellings of the cap, and a cap that was not applied says nothing about the answer.
+    if cap and reason != "length" and reply.count_source != "estimate" and (reply.output_tokens or 0) > cap:
+        asked["max_tokens"] = None
     values = {
         **asked,
         "id": uuid.uuid4().hex,

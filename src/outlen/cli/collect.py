@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -156,7 +156,12 @@ def _replay(backend: str, rows: "list[PromptRow]", settings: "Settings", train: 
 
     address, outcome = parse_address(backend), Outcome()
     try:
-        with _progress(outcome) as advanced:
+        with progress() as show:
+
+            def advanced() -> None:
+                remark = f", {outcome.failed:,} failed" if outcome.failed else ""
+                show(outcome.resumed + outcome.collected + outcome.failed, outcome.total, remark)
+
             asyncio.run(collect(address, rows, settings, outcome, note, advanced))
     except (KeyboardInterrupt, OutlenError) as stop:
         if saved := outcome.resumed + outcome.collected:
@@ -190,32 +195,29 @@ def _warn_about(outcome: "Outcome") -> None:
 
 
 @contextmanager
-def _progress(outcome: "Outcome") -> Iterator[Callable[[], None]]:
-    """A bar on a terminal, and a line now and then in a log. Time left comes from this run's whole average."""
+def progress() -> Iterator[Callable[[int, int, str], None]]:
+    """Yields show(done, total, remark): a bar on a terminal, and a line now and then in a log."""
     from datetime import timedelta
 
     from rich.progress import BarColumn, Progress, TextColumn
 
-    bar = Progress(BarColumn(), TextColumn("{task.description}"), console=err, disable=not err.is_terminal)
+    bar = Progress(BarColumn(), TextColumn("{task.description}"), console=err)
     task = bar.add_task("", visible=False)
-    started = logged = time.monotonic()
+    first: tuple[float, int] | None = None
+    logged = time.monotonic()
 
-    def advanced() -> None:
-        nonlocal started, logged
-        sent, moment = outcome.collected + outcome.failed, time.monotonic()
-        done = outcome.resumed + sent
-        text = f"{done:,}/{outcome.total:,}" + (f", {outcome.failed:,} failed" if outcome.failed else "")
-        if sent:
-            text += f", {timedelta(seconds=round((moment - started) / sent * (outcome.total - done)))} left"
-        else:
-            started = logged = moment
-        bar.update(task, description=text, completed=done, total=outcome.total, visible=True)
-        if bar.disable and moment - logged >= _LOG_EVERY_S:
+    def show(done: int, total: int, remark: str) -> None:
+        nonlocal first, logged
+        moment = time.monotonic()
+        started, done_before = first = first or (moment, done)
+        text = f"{done:,}/{total:,}{remark}"
+        # Answers vary so much in length that only the whole run's average gives a steady estimate.
+        if done > done_before:
+            text += f", {timedelta(seconds=round((moment - started) / (done - done_before) * (total - done)))} left"
+        bar.update(task, description=text, completed=done, total=total, visible=True)
+        if not err.is_terminal and moment - logged >= _LOG_EVERY_S:
             logged = moment
             note(text)
 
-    if bar.disable:
-        yield advanced
-    else:
-        with bar:
-            yield advanced
+    with bar if err.is_terminal else nullcontext():
+        yield show
