@@ -1,0 +1,106 @@
+"""Which conversation a request belongs to, and whether a person or their front end sent it."""
+
+import hashlib
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+
+from outlen.traces.messages import last_user_text
+
+CHAT_ID_HEADER = "X-OpenWebUI-Chat-Id"
+Turn = tuple[str, str]  # role, text
+
+# How Open WebUI's default task prompts open, in old and new releases. Operators can reword a template, but the
+# front end still parses the answer by its JSON key, so that is the second clue.
+_OPENINGS = {
+    "title": r"(?:Create|Generate) a concise,? (?:3-5 word )?title (?:with an emoji|summarizing the chat history)",
+    "tags": r"Generate 1-3 broad tags",
+    "follow_up": r"Suggest 3-5 relevant follow-up questions",
+    "query": r"Analyze the chat history to determine the necessity of generating search queries",
+    "autocomplete": r"You are an autocompletion system",
+    "image_prompt": r"Generate a detailed prompt for a[mn] image generation task",
+}
+_OPENING = re.compile(r"\s*(?:### Task:\s*)?(?:" + "|".join(f"(?P<{k}>{v})" for k, v in _OPENINGS.items()) + ")")
+_KEYS = {"title": "title", "tags": "tags", "follow_ups": "follow_up", "queries": "query"}
+_KEY = re.compile(r'\{\s*"(' + "|".join(_KEYS) + r')"\s*:')
+_SPEAKER = re.compile(r"^(USER|ASSISTANT|SYSTEM): ", re.MULTILINE)
+
+
+def kind_of(prompt: str) -> str:
+    """The name of the background call that this prompt is, or "chat"."""
+    if opening := _OPENING.match(prompt):
+        return opening.lastgroup or "chat"
+    instructions, history, _ = prompt.partition("<chat_history>")
+    key = _KEY.search(instructions) if history else None
+    return _KEYS[key[1]] if key else "chat"
+
+
+def _quoted_turns(prompt: str) -> list[Turn]:
+    """The turns that a background call quotes from its conversation."""
+    history = prompt.partition("<chat_history>")[2].rpartition("</chat_history>")[0]
+    parts = _SPEAKER.split(history)
+    return [(role.lower(), text) for role, text in zip(parts[1::2], parts[2::2], strict=True)]
+
+
+def _key(*texts: str) -> bytes:
+    return hashlib.blake2b("\0".join(map(str.strip, texts)).encode("utf-8", "replace"), digest_size=8).digest()
+
+
+class Conversations:
+    """Names a group after its opening message, so that restarts and other collectors agree without sharing state.
+
+    Clients that trim long histories lose that message, as do background calls, so the latest turns are remembered too.
+    `mask` is applied before the opening is hashed: a hash of a short text would give away what was redacted.
+    """
+
+    def __init__(self, mask: Callable[[str], str] = str, capacity: int = 4096) -> None:
+        self._mask, self._capacity = mask, capacity
+        self._recent: OrderedDict[bytes, str] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._recent)
+
+    def group(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        *,
+        chat_id: str | None = None,
+        reply_id: str | None = None,
+        previous_reply_id: str | None = None,
+    ) -> str:
+        """`messages` are text-only. The ids link what the text cannot, where the client or the server gives them."""
+        prompt = last_user_text(messages)
+        is_chat = kind_of(prompt) == "chat"
+        turns = [(message["role"], message["content"]) for message in messages] if is_chat else _quoted_turns(prompt)
+        asked = self._questions(turns) or [("", prompt)]
+        # A chat request is looked up by the turn before its own; a background call, by the turn that it follows.
+        known = asked[:-1] if is_chat else asked
+        group = (
+            (chat_id and _key("chat", chat_id, "").hex())
+            or (previous_reply_id and self._recent.get(_key("reply", previous_reply_id, "")))
+            or (known and self._recent.get(_key(*known[-1])))
+            or _key(self._mask(asked[0][1])).hex()
+        )
+        if is_chat:
+            self._remember(_key(*asked[-1]), group)
+            self._remember(_key("", asked[-1][1]), group)
+        if reply_id:
+            self._remember(_key("reply", reply_id, ""), group)
+        return group
+
+    def _remember(self, key: bytes, group: str) -> None:
+        self._recent[key] = group
+        self._recent.move_to_end(key)
+        if len(self._recent) > self._capacity:
+            self._recent.popitem(last=False)
+
+    @staticmethod
+    def _questions(turns: list[Turn]) -> list[tuple[str, str]]:
+        """Each user message with the answer before it, which tells one "go on" from another."""
+        asked, answer = [], ""
+        for role, text in turns:
+            if role == "assistant":
+                answer = text
+            elif role == "user" and text:
+                asked.append((answer, text))
+        return asked

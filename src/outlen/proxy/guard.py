@@ -1,0 +1,74 @@
+"""Where the proxy listens, and which requests it lets in.
+
+The proxy rewrites Host, so the backend can no longer refuse a web page whose name has been pointed at this machine
+(DNS rebinding). The check is made here instead, by Ollama's rules. Origin is passed on as it came, for the backend.
+"""
+
+import ipaddress
+import re
+import socket
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from outlen.errors import UsageError
+
+_AUTHORITY = re.compile(r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_.-]*))(?::(?P<port>[0-9]{1,5}))?")
+_LOCAL_SUFFIXES = (".localhost", ".local", ".internal")  # nobody can register a name under these
+
+
+def _split(authority: str) -> tuple[str, int | None] | None:
+    match = _AUTHORITY.fullmatch(authority.lower())
+    if match is None:
+        return None
+    return (match["v6"] or match["name"]).removesuffix("."), int(match["port"]) if match["port"] else None
+
+
+def parse_listen(listen: str) -> tuple[str, int]:
+    """HOST:PORT, [IPv6]:PORT, or a port alone, which means loopback."""
+    host, port = _split(f":{listen}" if listen.isdigit() else listen) or ("", None)
+    if port is None or port > 65535:
+        raise UsageError(f"--listen takes HOST:PORT, such as 127.0.0.1:11435, not {listen!r}.")
+    return host or "127.0.0.1", port
+
+
+@dataclass(frozen=True)
+class HostGuard:
+    names: frozenset[str]
+    suffixes: tuple[str, ...]
+
+    def allows(self, header: str, own_address: str = "") -> bool:
+        """Whether to serve a request with this Host header, which arrived at `own_address`."""
+        parts = _split(header)
+        if parts is None:
+            return False
+        host = parts[0]
+        if host in self.names or host.endswith(self.suffixes) or host == own_address:
+            return True
+        try:
+            address = ipaddress.ip_address(host)
+        except ValueError:
+            return False
+        return address.is_private or address.is_loopback
+
+
+def host_guard(listen_host: str, allow_hosts: Iterable[str] = ()) -> HostGuard:
+    """`allow_hosts` holds the values of --allow-host: names, *.example.org for a domain, or * for any."""
+    names = {"", "localhost", "127.0.0.1", socket.gethostname().lower(), listen_host}
+    suffixes = list(_LOCAL_SUFFIXES)
+    for value in (part.strip() for values in allow_hosts for part in values.split(",")):
+        parts = _split(value.removeprefix("*."))
+        if value == "*":
+            suffixes.append("")
+        elif parts is None or not parts[0]:
+            raise UsageError(f"--allow-host takes a host name such as llm.example.org or *.example.org, not {value!r}.")
+        elif value.startswith("*."):
+            suffixes.append(f".{parts[0]}")
+        else:
+            names.add(parts[0])
+    return HostGuard(frozenset(names), tuple(suffixes))
+
+
+def refusal(header: str) -> str:
+    parts = _split(header)
+    name = parts[0][:253] if parts else "NAME"
+    return f"This proxy does not answer to that host name. If clients use it, start outlen with --allow-host {name}"

@@ -1,0 +1,142 @@
+"""Turning finished calls into traces, off the event loop, so that a slow or full disk never delays an answer."""
+
+import queue
+import re
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from outlen.backends.protocols import RESPONSES, request_messages
+from outlen.backends.replies import make_trace
+from outlen.errors import OutlenError
+from outlen.proxy.call import Call
+from outlen.proxy.conversations import Conversations, kind_of
+from outlen.proxy.notices import Notices
+from outlen.traces.prune import prune
+from outlen.traces.record import Trace
+from outlen.traces.redact import redact
+from outlen.traces.store import TraceWriter
+
+MAX_BACKLOG_BYTES = 256 * 2**20
+FLUSH_S = 30
+_CALL_BYTES = 4096  # what a waiting call holds beside its request, roughly
+_INLINE_FILE = re.compile(r"data:[\w.+-]{1,64}/[\w.+-]{1,128}(?:;[\w=.+-]{1,64}){0,4};base64,[A-Za-z0-9+/_=-]+")
+
+
+class Recorder:
+    """Use as a context manager. Leaving it writes what is still waiting."""
+
+    def __init__(
+        self, path: Path, notices: Notices, *, domain: str | None, masked: bool = False, retain_s: float | None = None
+    ) -> None:
+        self._writer = TraceWriter(path)
+        self.path = self._writer.path
+        self._notices, self._domain, self._masked, self._retain_s = notices, domain, masked, retain_s
+        self._conversations = Conversations(redact if masked else str)
+        self._waiting: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        # Each has one writer (the loop, then the thread), so neither needs a lock.
+        self._bytes_in = self._bytes_out = 0
+        self._offered = 0
+        self.written = 0
+        self.lost = 0  # so far; the thread and the loop may race on it, so leaving settles it
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._write_all, name="outlen-recorder", daemon=True)
+
+    def __enter__(self) -> "Recorder":
+        self._thread.start()
+        if self._retain_s is not None:
+            self._prune(self._retain_s)
+            threading.Thread(target=self._keep_pruning, args=(self._retain_s,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        self._waiting.put(None)
+        self._thread.join(FLUSH_S)
+        if not self._thread.is_alive():
+            self._writer.close()
+        self.lost = self._offered - self.written
+
+    def add(self, call: Call) -> None:
+        self._offered += 1
+        if self._bytes_in - self._bytes_out > MAX_BACKLOG_BYTES:
+            self._lose(f"Writing to {self.path} cannot keep up")
+            return
+        self._bytes_in += call.size + _CALL_BYTES
+        call.reply = replace(call.reply, text="")
+        self._waiting.put(call)
+
+    def _write_all(self) -> None:
+        while (call := self._waiting.get()) is not None:
+            try:
+                self._writer.write(self._trace(call))
+                self.written += 1
+            except OSError as error:
+                self._lose(f"Could not write to {self.path} ({error.strerror})")
+            except Exception as error:  # its message could quote a prompt
+                self._lose(f"Could not make a trace ({type(error).__name__})")
+            self._bytes_out += call.size + _CALL_BYTES
+            del call  # a large request is not kept until the next one comes
+
+    def _lose(self, why: str) -> None:
+        self.lost += 1
+        self._notices.warn("lost", f"{why}, so a trace is lost. Requests are still served.")
+
+    def _trace(self, call: Call) -> Trace:
+        request, reply = call.request or {}, call.reply
+        chained = call.protocol is RESPONSES
+        previous = request.get("previous_response_id")
+        group = self._conversations.group(
+            request_messages(call.protocol, request),
+            chat_id=call.chat_id,
+            reply_id=reply.id if chained else None,
+            previous_reply_id=previous if chained and isinstance(previous, str) else None,
+        )
+        trace = make_trace(
+            call.protocol,
+            request,
+            reply,
+            time=call.arrival,
+            origin="live",
+            domain=self._domain,
+            group=group,
+            latency_ms=call.ended and (call.ended - call.arrived) * 1000,
+            ttft_ms=call.first_output and (call.first_output - call.arrived) * 1000,
+            queue_ms=reply.queue_ms if call.queued_s is None else call.queued_s * 1000 + (reply.queue_ms or 0),
+            extra=call.notes or None,
+        )
+        return msgspec.structs.replace(
+            trace,
+            kind=kind_of(trace.prompt),
+            prompt=self._clean(trace.prompt),
+            system=trace.system and self._clean(trace.system),
+            error=trace.error and safe_error(call, trace.error),
+        )
+
+    def _clean(self, text: str) -> str:
+        text = _INLINE_FILE.sub("[file]", text)
+        return redact(text) if self._masked else text
+
+    def _keep_pruning(self, age_s: float) -> None:
+        while not self._stopping.wait(min(max(age_s / 10, 1), 3600)):
+            self._prune(age_s)
+
+    def _prune(self, age_s: float) -> None:
+        try:
+            removed = prune([self.path], age_s).removed
+        except (OutlenError, OSError) as error:
+            self._notices.warn("prune", f"Could not delete old traces: {error}")
+        else:
+            if removed:
+                self._notices.note(f"Deleted {removed} traces that were older than --retain allows.")
+
+
+def safe_error(call: Call, error: str) -> str:
+    """A backend's error message, without the credentials or the file that it may quote."""
+    if call.http_status in (401, 403):
+        return f"HTTP {call.http_status}"
+    for secret in call.secrets:
+        error = error.replace(secret, "[key]")
+    return redact(_INLINE_FILE.sub("[file]", error))

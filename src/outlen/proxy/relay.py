@@ -1,0 +1,149 @@
+"""Moving bytes between a client and a backend, unchanged and as they come."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict, CIMultiDictProxy
+
+from outlen.proxy.replicas import Replica
+from outlen.proxy.usage import UsageHider
+from outlen.traces.limits import MAX_RECORD
+
+MAX_REQUEST_BYTES = MAX_RECORD
+_HOP_BY_HOP = frozenset(
+    ("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer")
+) | {"transfer-encoding", "upgrade", "host", "expect"}
+
+
+class Refusal(Exception):
+    """An answer from the proxy itself."""
+
+    def __init__(self, status: int, code: str, message: str, retry_after_s: int | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.retry_after_s = status, code, retry_after_s
+
+    def response(self, path: str) -> web.Response:
+        """In the shape that the route's own clients know how to show."""
+        detail = {"message": str(self), "type": self.code, "code": self.code}
+        body = {"error": str(self)} if path.startswith("/api/") else {"type": "error", "error": detail}
+        headers = None if self.retry_after_s is None else {"Retry-After": str(self.retry_after_s)}
+        return web.json_response(body, status=self.status, headers=headers)
+
+
+def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    """The headers that are not about one connection. Origin stays whatever is said, as the backend must judge it."""
+    named = {name.strip() for name in headers.get("Connection", "").lower().split(",")} - {"origin", "content-length"}
+    dropped = _HOP_BY_HOP | named
+    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
+
+
+def headers_for(request: web.BaseRequest, replica: Replica) -> CIMultiDict[str]:
+    headers = end_to_end(request.headers)
+    if replica.login:
+        headers.setdefault("Authorization", replica.login)
+    return headers
+
+
+def invite_body(request: web.BaseRequest) -> None:
+    """curl waits for this before it sends a large body."""
+    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+
+async def read_body(request: web.BaseRequest) -> bytes:
+    body = bytearray()
+    if (request.content_length or 0) <= MAX_REQUEST_BYTES:
+        invite_body(request)
+        while len(body) <= MAX_REQUEST_BYTES:
+            if not (chunk := await request.content.readany()):
+                return bytes(body)
+            body += chunk
+    limit = MAX_REQUEST_BYTES // 2**20
+    raise Refusal(413, "request_too_large", f"outlen takes generation requests of up to {limit} MiB. Send less.")
+
+
+async def chunks_of(upstream: aiohttp.ClientResponse, first: bytes = b"") -> AsyncIterator[bytes]:
+    """With the backend's own boundaries: some clients parse each chunk as one object."""
+    if first:
+        yield first
+    async for chunk, _ in upstream.content.iter_chunks():
+        if chunk:
+            yield chunk
+
+
+async def relay(
+    request: web.BaseRequest,
+    upstream: aiohttp.ClientResponse,
+    *,
+    first: bytes = b"",
+    watch: Callable[[bytes], None] | None = None,
+    hide_usage: bool = False,
+) -> tuple[web.StreamResponse, bool]:
+    """Send the reply on, starting with the part of it already read, and say whether the backend's side broke.
+
+    A client that leaves cancels this, or makes it raise ConnectionError. The caller then closes `upstream`.
+    """
+    response = web.StreamResponse(status=upstream.status, reason=upstream.reason, headers=end_to_end(upstream.headers))
+    plain_events = upstream.content_type == "text/event-stream" and "Content-Encoding" not in upstream.headers
+    hider = UsageHider() if hide_usage and plain_events else None
+    if hider:
+        response.headers.popall("Content-Length", None)
+    await response.prepare(request)
+    chunks, broken = chunks_of(upstream, first), False
+    while True:
+        try:
+            chunk = await anext(chunks)
+        except StopAsyncIteration:
+            break
+        except (aiohttp.ClientError, OSError):
+            broken = True
+            break
+        if watch:
+            watch(chunk)
+        if wanted := hider.feed(chunk) if hider else chunk:
+            await response.write(wanted)
+    if hider and (rest := hider.close()):
+        await response.write(rest)
+    if broken and request.transport:
+        request.transport.close()  # a clean end would pass half an answer off as a whole one
+    return response, broken
+
+
+async def relay_websocket(
+    request: web.BaseRequest, session: aiohttp.ClientSession, replica: Replica, raw_path: str
+) -> web.StreamResponse:
+    headers = headers_for(request, replica)
+    offered = [name.strip() for name in headers.get("Sec-WebSocket-Protocol", "").split(",") if name.strip()]
+    for name in ("Key", "Version", "Extensions", "Protocol"):
+        headers.popall(f"Sec-WebSocket-{name}", None)
+    try:
+        backend = await session.ws_connect(
+            replica.target(raw_path), headers=headers, protocols=offered, max_msg_size=MAX_REQUEST_BYTES
+        )
+    except aiohttp.WSServerHandshakeError as refused:
+        status = refused.status if refused.status >= 400 else 502
+        raise Refusal(status, "backend_refused", "The backend refused the WebSocket.") from None
+    async with backend:
+        client = web.WebSocketResponse(
+            protocols=[backend.protocol] if backend.protocol else [], max_msg_size=MAX_REQUEST_BYTES
+        )
+        await client.prepare(request)
+        await asyncio.gather(_pump(client, backend), _pump(backend, client), return_exceptions=True)
+    return client
+
+
+_Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+
+async def _pump(source: _Socket, sink: _Socket) -> None:
+    try:
+        async for message in source:
+            if message.type is aiohttp.WSMsgType.TEXT:
+                await sink.send_str(message.data)
+            elif message.type is aiohttp.WSMsgType.BINARY:
+                await sink.send_bytes(message.data)
+    finally:
+        code = source.close_code
+        await sink.close(code=code if code and code not in (1005, 1006) else aiohttp.WSCloseCode.GOING_AWAY)

@@ -1,0 +1,68 @@
+"""Asking an OpenAI-style stream for its token count, without the client seeing the difference."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+_HAS_CHOICE = re.compile(rb'"choices"\s*:\s*\[\s*\{')
+_LONGEST_USAGE_LINE = 64 * 1024
+
+
+def with_usage(raw: bytes, request: Mapping[str, Any]) -> bytes | None:
+    """The body with `include_usage` on and every other value as it was written, or None to leave it alone."""
+    options = request.get("stream_options")
+    if options is None:
+        options = {}
+    if request.get("stream") is not True or not isinstance(options, dict) or options.get("include_usage"):
+        return None
+    try:
+        fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
+        return msgspec.json.encode({**fields, "stream_options": {**options, "include_usage": True}})
+    except (msgspec.MsgspecError, UnicodeError):
+        return None
+
+
+def _is_usage(line: bytes) -> bool:
+    if not line.startswith(b"data:") or b'"usage"' not in line:
+        return False
+    try:
+        event = msgspec.json.decode(line[5:])
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return False
+    return isinstance(event, dict) and bool(event.get("usage")) and not event.get("choices") and "error" not in event
+
+
+class UsageHider:
+    """Takes the `choices: []` event out of a stream, since clients that did not ask for it index `choices[0]`.
+
+    Only the start of a line that could still turn out to be that event is ever held back.
+    """
+
+    def __init__(self) -> None:
+        self._held = b""
+        self._passing = False  # in the middle of a line that is known to be wanted
+        self._dropped = False  # the blank line that ends the hidden event is still to come
+
+    def feed(self, chunk: bytes) -> bytes:
+        *lines, rest = (self._held + chunk).split(b"\n")
+        kept = []
+        for line in lines:
+            hide = not self._passing and _is_usage(line)
+            if not hide and not (self._dropped and not line.strip()):
+                kept.append(line + b"\n")
+            self._passing, self._dropped = False, hide
+        self._held = rest
+        if rest and (self._passing or self._wanted(rest)):
+            kept.append(rest)
+            self._held, self._passing, self._dropped = b"", True, False
+        return b"".join(kept)
+
+    def close(self) -> bytes:
+        return b"" if _is_usage(self._held) else self._held
+
+    def _wanted(self, start: bytes) -> bool:
+        if self._dropped and start == b"\r":
+            return False
+        return not b"data:".startswith(start[:5]) or len(start) > _LONGEST_USAGE_LINE or bool(_HAS_CHOICE.search(start))

@@ -1,0 +1,272 @@
+"""The proxy as a real process, and a backend that does on demand what real ones do only by accident."""
+
+import http.client
+import json
+import queue
+import re
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+PATIENCE_S = 60
+
+
+def until(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def chat(text, model="m", **more):
+    return {"model": model, "messages": [{"role": "user", "content": text}], **more}
+
+
+def ollama_line(text="", **final):
+    line = {"model": "m", "message": {"role": "assistant", "content": text}, "done": bool(final), **final}
+    return json.dumps(line).encode() + b"\n"
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+
+class Pending:
+    """A request that has been sent. The test decides when to read its answer, or to leave."""
+
+    def __init__(self, port, method, path, body=None, headers=None):
+        self.connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        self.connection.request(method, path, data, headers or {})
+
+    def response(self):
+        return self.connection.getresponse()
+
+    def answer(self):
+        try:
+            response = self.response()
+            return Answer(response.status, response.headers, response.read())
+        finally:
+            self.leave()
+
+    def leave(self):
+        self.connection.close()
+
+
+class Running:
+    """`outlen ...` in a process of its own, on a port of the system's choosing."""
+
+    def __init__(self, *args, traces=None, listen="127.0.0.1:0", env=None):
+        self.file = traces
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        command = [sys.executable, "-m", "outlen", *map(str, args), "--listen", listen, "--json"]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, env=env)
+
+    def __enter__(self):
+        def listening():
+            assert self.process.poll() is None, self.log
+            return re.search(r"Listening on (http://\S+:(\d+)) ", self.log)
+
+        try:
+            match = until(listening, "the proxy to listen")
+        except BaseException:
+            self.process.kill()
+            raise
+        self.url, self.port = match[1], int(match[2])
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
+        log = self.log
+        self._log.close()
+        assert "Traceback" not in log, log
+        assert "Could not handle" not in log or getattr(self, "expects_bad_http", False), log
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def terminate(self):
+        self.process.send_signal(signal.SIGTERM)
+
+    def result(self):
+        assert self.process.wait(PATIENCE_S) == 0, self.log
+        return json.loads(self.process.stdout.read())
+
+    def send(self, path, body=None, headers=None, method="POST"):
+        return Pending(self.port, method, path, body, headers)
+
+    def get(self, path, headers=None):
+        return self.send(path, None, headers, "GET").answer()
+
+    def traces(self, count=0):
+        """Wait until the file has this many."""
+
+        def read():
+            rows = [json.loads(line) for line in self.file.read_text().split("\n")[:-1]]
+            return len(rows) >= count and (rows,)
+
+        return until(read, f"{count} traces")[0]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").body.decode())
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        assert samples, f"no metric {name}"
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def enqueue(self, path, body):
+        """Send a request, and wait until it is in the queue."""
+        depth = self.get("/health").json["queue_depth"]
+        pending = self.send(path, body)
+        until(lambda: self.get("/health").json["queue_depth"] > depth, "the request to be queued")
+        return pending
+
+
+class Seen:
+    """A request at the backend. The test writes the reply itself, piece by piece."""
+
+    def __init__(self, handler):
+        self.method, self.path, self.headers = handler.command, handler.path, handler.headers
+        self.file, self._socket = handler.rfile, handler.connection
+        self.done = threading.Event()
+        self._body = None
+
+    def read_chunk(self):
+        chunk = self.file.read(int(self.file.readline(), 16))
+        self.file.readline()
+        return chunk
+
+    @property
+    def body(self):
+        if self._body is None:
+            chunked = self.headers["Transfer-Encoding"] == "chunked"
+            size = int(self.headers["Content-Length"] or 0)
+            self._body = b"".join(iter(self.read_chunk, b"")) if chunked else self.file.read(size)
+        return self._body
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+    @property
+    def prompt(self):
+        return self.json["messages"][-1]["content"]
+
+    def start(self, status=200, headers=None):
+        self.body  # noqa: B018  (closing on unread bytes would reset the connection)
+        fields = {"Content-Type": "application/json", **(headers or {}), "Connection": "close"}
+        self._chunked = "Content-Length" not in fields
+        fields |= {"Transfer-Encoding": "chunked"} if self._chunked else {}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
+        self._socket.sendall(f"HTTP/1.1 {status} Whatever\r\n{lines}\r\n".encode())
+        return self
+
+    def write(self, chunk):
+        if chunk:
+            self._socket.sendall(b"%x\r\n%b\r\n" % (len(chunk), chunk) if self._chunked else chunk)
+        return self
+
+    def end(self):
+        if self._chunked:
+            self._socket.sendall(b"0\r\n\r\n")
+        self.done.set()
+
+    def reply(self, body, status=200, headers=None):
+        self.start(status, headers).write(json.dumps(body).encode() if isinstance(body, dict) else body).end()
+
+    def finish(self, tokens=5, **more):
+        self.reply(ollama_line("Hi") + ollama_line(done_reason="stop", eval_count=tokens, **more))
+
+    def drop(self):
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self.done.set()
+
+    def wait_for_disconnect(self):
+        self.body  # noqa: B018
+        assert select.select([self._socket], [], [], PATIENCE_S)[0], "the backend was never told"
+        assert self._socket.recv(1) == b""
+        self.done.set()
+
+
+class Backend:
+    """Answers the proxy's health checks as Ollama would, and hands every other request to the test."""
+
+    def __init__(self, port=0, server=None):
+        self.loaded, self.hung = ["m"], False
+        self._requests, self._all = queue.Queue(), []
+        backend = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def any_method(self):
+                seen = Seen(self)
+                backend._all.append(seen)
+                if self.path not in ("/api/version", "/api/ps"):
+                    backend._requests.put(seen)
+                elif not backend.hung:
+                    models = [{"name": f"{name}:latest"} for name in backend.loaded]
+                    with suppress(OSError):
+                        seen.reply({"version": "0", "models": models}, headers=server and {"Server": server})
+                    return
+                seen.done.wait()
+
+            do_GET = do_POST = do_PUT = do_DELETE = do_HEAD = do_OPTIONS = any_method
+
+        class Server(ThreadingHTTPServer):
+            request_queue_size = 512
+
+        self._server = Server(("127.0.0.1", port), Handler)
+        self.port = self._server.server_port
+        self.url = f"http://127.0.0.1:{self.port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+
+    def next(self):
+        return self._requests.get(timeout=PATIENCE_S)
+
+    @property
+    def idle(self):
+        return self._requests.empty()
+
+    def die(self):
+        self._server.shutdown()
+        self._server.server_close()
+        for seen in self._all:
+            seen.drop()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.die()
+
+
+@contextmanager
+def recording(folder, *args, backend=None):
+    """`collect-traces --listen` in front of a fake backend."""
+    file = folder / "private" / "traces.jsonl"
+    with (
+        backend or Backend() as fake,
+        Running("collect-traces", "--backend", fake.url, "--out", file, *args, traces=file) as proxy,
+    ):
+        yield proxy, fake
