@@ -37,7 +37,7 @@ def load_checked(found: Found, variant: str | None = None) -> Model:
         tolerance = float(document["tolerance"])
         vectors = [(str(row["prompt"]), msgspec.convert(row[variant], _Outputs)) for row in document["vectors"]]
     except (msgspec.DecodeError, LookupError, TypeError, ValueError) as error:
-        raise OutlenError(f"{found.path / VECTORS} is damaged ({error!r}). {REPAIR}") from error
+        raise OutlenError(f"The {VECTORS} of {found.ref} is damaged ({error!r}). {REPAIR}") from error
 
     model = Model(found, variant)
     what = f"The {variant} variant of {found.ref}"

@@ -76,6 +76,10 @@ def baseline_warning(manifest: Manifest) -> str | None:
     return None
 
 
+def all_warnings(manifest: Manifest) -> list[str]:
+    return [text for text in (baseline_warning(manifest), *manifest.warnings) if text]
+
+
 def facts(manifest: Manifest) -> list[tuple[str, str]]:
     """What the model was trained on, and how."""
     data, training, (short, long) = manifest.data, manifest.training, manifest.thresholds
@@ -110,7 +114,7 @@ def render_card(manifest: Manifest) -> str:
         _paragraph(manifest.description),
         "Predicts from a prompt how many tokens an LLM's answer will have, so that a scheduler can serve short "
         "requests first. Order a queue by `expected_tokens`, and never use a prediction as a token limit.",
-        *_section("Warnings", _bullets(filter(None, (baseline_warning(manifest), *manifest.warnings)))),
+        *_section("Warnings", _bullets(all_warnings(manifest))),
     ]
     if manifest.metrics:
         blocks += _section(

@@ -15,6 +15,8 @@ def pull(found: Found, folder: Path) -> None:
     """Copy a version into a folder. It may replace a version that was pulled there, and nothing else."""
     files = {name: read_file(found.path, found.manifest, name) for name in found.manifest.files}
     files[MANIFEST] = (found.path / MANIFEST).read_bytes()
+    if folder.resolve() == found.path.resolve():
+        return
     if folder.exists() and not folder.is_dir():
         raise OutlenError(f"{folder} is a file. Give a folder as --out, or use 'outlen zoo export' for one file.")
     _check_outside_zoos(folder)

@@ -52,9 +52,10 @@ def as_folder(ref: str) -> Path | None:
         raise OutlenError(f"{ref} is a whole zoo. Give a model's name, and --zoo {ref}")
     if os.path.isfile(path):
         raise OutlenError(f"{ref} is a file. Give the version's folder, which has {MANIFEST} beside the ONNX files.")
+    reason = f"it has no {MANIFEST}" if os.path.isdir(path) else "it does not exist"
     raise OutlenError(
-        f"{ref!r} is not a version's folder ({f'it has no {MANIFEST}' if os.path.isdir(path) else 'it does not exist'}), "
-        "and is not a valid model name. Use the folder that 'outlen train' printed, name, name:3 or name@alias."
+        f"{ref!r} is not a version's folder ({reason}), and is not a valid model name. "
+        "Use the folder that 'outlen train' printed, name, name:3 or name@alias."
     )
 
 

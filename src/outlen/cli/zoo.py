@@ -1,0 +1,197 @@
+"""`outlen zoo ...`: looking at a zoo and taking models out of it. cli/release.py has the commands that change one."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from outlen.classes import THRESHOLDS
+from outlen.cli import release
+from outlen.cli.common import Json, ModelRef, Zoo, note, print_json, printable, warn
+from outlen.errors import OutlenError
+from outlen.zoo import card, copies, survey
+from outlen.zoo.resolve import Found, resolve
+
+
+def register(app: typer.Typer, bench: typer.Typer) -> None:
+    zoo = typer.Typer(no_args_is_help=True, help="List, fetch, check and release published models.")
+    zoo.command("list")(list_)
+    for command in (show, pull, release.promote, verify, export):
+        zoo.command()(command)
+    app.command()(release.publish)
+    app.add_typer(zoo, name="zoo")
+    app.command()(release.ui)
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Plain columns that are never wrapped or cut, so that a pipe gets whole lines."""
+    cells = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _find(model: str, zoo: str | None) -> Found:
+    found = resolve(model, zoo)
+    if found.offline:
+        warn(f"{found.offline} Using the cached copy.")
+    return found
+
+
+def _about(found: Found) -> dict[str, object]:
+    manifest = found.manifest
+    return {"name": manifest.name, "version": manifest.version, "zoo": found.zoo, "offline": bool(found.offline)}
+
+
+def list_(
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only this model's versions.")] = None,
+    zoo: Zoo = None,
+    as_json: Json = False,
+) -> None:
+    """List the versions and aliases in a zoo. Without one: in yours and the bundled one.
+
+    \b
+      outlen zoo list
+      outlen zoo list recipes --zoo s3://models/outlen
+    """
+    rows, warnings = survey.list_versions(zoo, name)
+    for warning in warnings:
+        warn(warning)
+    if name and not rows:
+        raise OutlenError(f"There is no model {name!r} here. Leave the name out to see what there is.")
+    if as_json:
+        print_json({"models": rows})
+    elif not rows:
+        note("There are no models yet. Add one with: outlen publish DIR")
+    else:
+        lines = [
+            (
+                f"{row['name']}:{row['version']}",
+                ", ".join(row["aliases"]) or "-",
+                row["default_variant"] or "unreadable",
+                card.figure(row["tau"]),
+                card.figure(row["prompt_length_tau"]),
+                f"{row['rows']:,}" if row["rows"] else "-",
+                row["published"][:10],
+                row["source"],
+            )
+            for row in rows
+        ]
+        _print_table([("MODEL", "ALIASES", "VARIANT", "TAU", "PROMPT LENGTH TAU", "ROWS", "PUBLISHED", "FROM"), *lines])
+
+
+def show(model: ModelRef, zoo: Zoo = None, as_json: Json = False) -> None:
+    """Show a version's scores, training data and files. --json prints its whole manifest.
+
+    \b
+      outlen zoo show general
+    """
+    found = _find(model, zoo)
+    manifest = found.manifest
+    if as_json:
+        print_json(msgspec.to_builtins(manifest) | _about(found) | {"aliases": found.aliases, "path": found.path})
+        return
+    print(printable(f"{found.describe()}\n{manifest.description}".strip()), end="\n\n")
+    rows = [("Aliases", ", ".join(found.aliases))] if found.aliases else []
+    rows += [*card.facts(manifest), ("Card", str(found.path / "README.md"))]
+    rows += [(name, f"{found.path / v.file}: {card.signature(v.inputs)}") for name, v in manifest.variants.items()]
+    _print_table(rows)
+    if manifest.metrics:
+        print()
+        _print_table([("Held out", *card.SCORE_HEADINGS[1:]), *card.score_rows(manifest)])
+    for title, items in (
+        ("Warnings", card.all_warnings(manifest)),
+        ("Weaknesses", manifest.weaknesses),
+        ("Credits", manifest.credits),
+    ):
+        if items:
+            print(printable("\n- ".join((f"\n{title}:", *items))))
+
+
+def pull(
+    model: ModelRef,
+    out: Annotated[
+        Path | None, typer.Option("--out", metavar="DIR", help="Where to put the files. Default: only in the cache.")
+    ] = None,
+    zoo: Zoo = None,
+    as_json: Json = False,
+) -> None:
+    """Fetch a version and check its hashes. It then works offline too.
+
+    \b
+      outlen zoo pull general --out models/general
+      outlen zoo pull recipes@production --zoo https://example.com/zoo --out models/recipes
+    """
+    found = _find(model, zoo)
+    folder = (out or found.path).expanduser().absolute()
+    copies.pull(found, folder)
+    if as_json:
+        print_json(_about(found) | {"path": folder})
+    else:
+        print(printable(f"Pulled {found.describe()} into {folder}"))
+
+
+def verify(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="A folder, name:3, name@alias, or a name for all its versions."),
+    ] = None,
+    zoo: Zoo = None,
+    as_json: Json = False,
+) -> None:
+    """Check every hash, and run each variant on its test vectors. Without MODEL: the whole zoo.
+
+    \b
+      outlen zoo verify
+      outlen zoo verify recipes:3 --zoo s3://models/outlen
+    """
+    from outlen.following import load_checked
+
+    verdicts = []
+    for verdict in survey.verify(model, zoo, load_checked):
+        verdicts.append(verdict)
+        if not as_json:
+            status = "FAILED" if verdict.problems else "ok"
+            print(printable("\n  ".join((f"{status:6} {verdict.model} from {verdict.source}", *verdict.problems))))
+    failed = [verdict.model for verdict in verdicts if verdict.problems]
+    if as_json:
+        print_json({"ok": not failed, "checked": [asdict(verdict) for verdict in verdicts]})
+    if failed:
+        raise OutlenError(f"{len(failed)} of {len(verdicts)} failed verification: {', '.join(failed)}.")
+    if not verdicts:
+        note("There are no models to verify.")
+
+
+def export(
+    model: ModelRef,
+    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The file to write.")] = Path("predictor.onnx"),
+    variant: Annotated[
+        str, typer.Option("--variant", metavar="lexical19|text", help="Clairvoyant loads only lexical19.")
+    ] = "lexical19",
+    zoo: Zoo = None,
+    as_json: Json = False,
+) -> None:
+    """Write the single ONNX file that the Clairvoyant scheduler loads.
+
+    \b
+      outlen zoo export general --out model/predictor.onnx
+    """
+    from outlen.following import load_checked
+
+    found = _find(model, zoo)
+    load_checked(found, variant)
+    file = out.expanduser().absolute()
+    file = file / "predictor.onnx" if file.is_dir() else file
+    copies.export(found, variant, file)
+    if variant == "lexical19" and (thresholds := found.manifest.thresholds) != THRESHOLDS:
+        warn(f"This model's class thresholds are {thresholds} tokens, and Clairvoyant assumes {THRESHOLDS}.")
+    if as_json:
+        print_json(_about(found) | {"variant": variant, "path": file})
+        return
+    print(printable(f"Exported the {variant} variant of {found.describe()} to {file}"))
+    if variant == "lexical19":
+        print(printable(f"Start Clairvoyant with ONNX_MODEL_PATH={shlex.quote(str(file))}"))

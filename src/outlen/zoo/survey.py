@@ -1,0 +1,132 @@
+"""Looking over a whole zoo: what it holds, and whether all of it is intact."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from outlen.errors import OutlenError
+from outlen.zoo.cache import cache_of, cached_index
+from outlen.zoo.card import tau
+from outlen.zoo.index import INDEX, Entry, Index, parse_ref, pick
+from outlen.zoo.locations import Location, default_zoos, given, open_zoo, zoo_for
+from outlen.zoo.manifest import Manifest
+from outlen.zoo.resolve import Found, as_folder
+from outlen.zoo.store import Store, Unreachable
+from outlen.zoo.version import read_file, read_manifest
+
+Trial = Callable[[Found, str], object]
+"""Runs one variant, and raises OutlenError if it misbehaves. Running models is the business of a higher layer."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    model: str
+    source: str
+    problems: list[str]
+
+
+def _zoos(zoo: Location) -> list[tuple[Store, Index]]:
+    if location := given(zoo):
+        store = open_zoo(location)
+        return [(store, store.index())]
+    return list(default_zoos())
+
+
+def list_versions(zoo: Location, only: str | None = None) -> tuple[list[dict[str, Any]], list[str]]:
+    """A row for each version, and warnings. A damaged version is listed as such and hides no other."""
+    warnings = []
+    try:
+        zoos = _zoos(zoo)
+    except Unreachable as error:
+        cache = cache_of(open_zoo(str(given(zoo))))
+        if not (cached := cached_index(cache)).models:
+            raise
+        zoos, warnings = [(cache, cached)], [f"{error} Listing only what is in the cache."]
+    rows: list[dict[str, Any]] = []
+    for store, index in zoos:
+        for name in filter(lambda name: only in (None, name), index.models):
+            if any(row["name"] == name for row in rows):
+                warnings.append(f"Your zoo's {name} hides the bundled one. To use that: --zoo {store.location}")
+            rows += [_row(store, index, name, version) for version in index.models[name].versions]
+    return rows, warnings + [row["problem"] for row in rows if row["problem"]]
+
+
+def _row(store: Store, index: Index, name: str, version: int) -> dict[str, Any]:
+    listing = index.models[name]
+    manifest, problem = None, None
+    try:
+        manifest, _ = store.manifest(name, version, listing.versions[version])
+    except Unreachable:
+        raise
+    except OutlenError as error:
+        problem = str(error)
+    return {
+        "name": name,
+        "version": version,
+        "aliases": [alias for alias, target in listing.aliases.items() if target == version],
+        "published": listing.versions[version].published,
+        "default_variant": manifest and manifest.default_variant,
+        "tau": manifest and tau(manifest),
+        "prompt_length_tau": manifest and tau(manifest, "prompt_length"),
+        "rows": manifest and manifest.data.rows,
+        "source_llms": manifest and manifest.source_llms,
+        "zoo": store.location,
+        "source": store.label,
+        "problem": problem,
+    }
+
+
+def verify(model: str | None, zoo: Location, trial: Trial) -> Iterator[Verdict]:
+    """Check a folder, a version, every version of a name, or everything. It reads the zoo itself, never the cache."""
+    if model is not None and (folder := as_folder(model)):
+        found = Found(folder, read_manifest(folder))
+        problems = _problems(found.manifest, partial(read_file, folder, found.manifest), trial)
+        yield Verdict(found.ref, f"the folder {folder}", problems)
+        return
+    ref = None if model is None else parse_ref(model)
+    zoos = _zoos(zoo) if ref is None else [(store := zoo_for(ref.name, zoo), store.index())]
+    for store, index in zoos:
+        if ref is not None:
+            picked = pick(index, ref, store.label)
+            if ref.version or ref.alias:
+                yield _verify_version(store, ref.name, picked, index.models[ref.name].versions[picked], trial)
+                return
+        for name in index.models if ref is None else [ref.name]:
+            listing = index.models[name]
+            for version, entry in listing.versions.items():
+                yield _verify_version(store, name, version, entry, trial)
+            for alias, version in listing.aliases.items():
+                if version not in listing.versions:
+                    problem = f"It points at version {version}, which {INDEX} does not list. Promote another."
+                    yield Verdict(f"{name}@{alias}", store.label, [problem])
+
+
+def _verify_version(store: Store, name: str, version: int, entry: Entry, trial: Trial) -> Verdict:
+    try:
+        manifest, _ = store.manifest(name, version, entry)
+    except Unreachable:
+        raise
+    except OutlenError as error:
+        return Verdict(f"{name}:{version}", store.label, [str(error)])
+    return Verdict(f"{name}:{version}", store.label, _problems(manifest, partial(store.file, manifest), trial))
+
+
+def _problems(manifest: Manifest, read: Callable[[str], bytes], trial: Trial) -> list[str]:
+    problems = []
+    with tempfile.TemporaryDirectory(prefix="outlen-") as scratch:
+        for name in manifest.files:
+            try:
+                Path(scratch, name).write_bytes(read(name))
+            except Unreachable:
+                raise
+            except OutlenError as error:
+                problems.append(str(error))
+        for variant in () if problems else manifest.variants:
+            try:
+                trial(Found(Path(scratch), manifest), variant)
+            except OutlenError as error:
+                problems.append(str(error))
+    return problems
