@@ -1,0 +1,153 @@
+"""`outlen simulate`."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from outlen.cli.common import Json, VariantName, Zoo, note, print_json
+from outlen.cli.evaluate import AnyModel, Domain, Files, KeepTrained, Seed, load_scored, print_blocks
+from outlen.cli.traces import Where, reads_traces
+from outlen.errors import UsageError
+from outlen.traces.options import ReadOptions
+
+MAX_REQUESTS = 2_000_000
+
+
+def _count(text: str, most: int = MAX_REQUESTS) -> Any:
+    return typer.Option(min=1, max=most, metavar="N", help=text)
+
+
+@reads_traces
+def simulate(
+    model: AnyModel,
+    files: Files = None,
+    load: Annotated[
+        float | None,
+        typer.Option(metavar="0.8", help="The share of time that slots are busy. Default: 0.8, or as recorded."),
+    ] = None,
+    burst: Annotated[int | None, _count("Send this many requests at once, not Poisson arrivals.")] = None,
+    arrivals: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|traces", help="Use the arrival times in a file, or the traces' own."),
+    ] = None,
+    mix: Annotated[
+        str | None, typer.Option(metavar="S:M:L", help="Shares of short, medium and long requests, as in 1:0:1.")
+    ] = None,
+    slots: Annotated[int | None, _count("Requests that a replica serves at once. Default: 1.", 4096)] = None,
+    replicas: Annotated[int | None, _count("Default: 1.", 4096)] = None,
+    ageing: Annotated[
+        float | None,
+        typer.Option(metavar="RATE", help="As in serve. Default: off, with a table of other settings."),
+    ] = None,
+    tokens_per_second: Annotated[
+        float | None,
+        typer.Option(metavar="RATE", help="The speed for traces without timings. Default: the others' speed, or 30."),
+    ] = None,
+    ignore_timings: Annotated[bool, typer.Option("--ignore-timings", help="Use that speed for every trace.")] = False,
+    kv_tokens: Annotated[int | None, _count("Simulate a batching engine with a KV cache of this size.", 10**9)] = None,
+    max_tokens: Annotated[
+        int | None, _count("With --kv-tokens, every request's cap. Default: its own, or the longest answer.", 10**7)
+    ] = None,
+    requests: Annotated[
+        int | None, _count("Requests for each seed. Default: 20,000, or all that were recorded.")
+    ] = None,
+    seeds: Annotated[int | None, _count("How many runs to average. Default: 5, or 200 bursts.", 10_000)] = None,
+    seed: Seed = 0,
+    domain: Domain = None,
+    where: Where = None,
+    keep_trained: KeepTrained = False,
+    variant: VariantName = None,
+    zoo: Zoo = None,
+    as_json: Json = False,
+    *,
+    options: ReadOptions,
+) -> None:
+    """Replay traces through a queue, to see how much less people would wait.
+
+    \b
+      outlen simulate general --domain recipes --load 0.8
+      outlen simulate general traces.jsonl --burst 100 --mix 1:0:1
+      outlen simulate general traces.jsonl --arrivals times.csv --load 0.7 --replicas 2
+      outlen simulate general traces.jsonl --kv-tokens 32768
+    """
+    from outlen.evaluation import tables
+    from outlen.evaluation.admission import simulate_kv
+    from outlen.evaluation.arrivals import read_arrivals
+    from outlen.evaluation.simulate import Scenario
+    from outlen.evaluation.simulate import simulate as run
+
+    _check_range("--load", load, 0.001, 100, "0.8 keeps the slots busy 80% of the time")
+    _check_range("--ageing", ageing, 0, 1e6, "0 is off, and serve's default is 0.1")
+    _check_range("--tokens-per-second", tokens_per_second, 0.001, 1e7, "it is the speed of one answer, such as 30")
+    own_times = arrivals == "traces"
+    if kv_tokens:
+        timing = {"tokens_per_second": tokens_per_second, "ignore_timings": ignore_timings or None}
+        layout = {"slots": slots, "replicas": replicas, "ageing": ageing}
+        _refuse(
+            "--kv-tokens, which keeps one engine saturated",
+            load=load,
+            burst=burst,
+            arrivals=arrivals,
+            mix=mix,
+            **layout,
+            **timing,
+        )
+    elif max_tokens:
+        raise UsageError("--max-tokens applies only with --kv-tokens. Add that, or leave it out.")
+    elif burst:
+        _refuse("--burst, where all arrive at once", load=load, arrivals=arrivals, requests=requests)
+    elif own_times:
+        _refuse("--arrivals traces, which replays each trace once", mix=mix, seeds=seeds)
+    scenario = Scenario(
+        load=load,
+        burst=burst,
+        mix=None if mix is None else _parse_mix(mix),
+        times=None if arrivals is None or own_times else read_arrivals(Path(arrivals), note),
+        own_times=own_times,
+        requests=requests,
+        replicas=replicas or 1,
+        slots=slots or 1,
+        ageing=ageing or 0.0,
+        tokens_per_second=tokens_per_second,
+        ignore_timings=ignore_timings,
+        seeds=seeds,
+        seed=seed,
+    )
+    scored = load_scored(
+        model, files, domain=domain, where=where, options=options, variant=variant, zoo=zoo, keep_trained=keep_trained
+    )
+    result = simulate_kv(scored, kv_tokens, max_tokens, requests, seeds, seed) if kv_tokens else run(scored, scenario)
+    for line in result["notes"]:
+        note(line)
+    if as_json:
+        print_json(result)
+    elif kv_tokens:
+        print_blocks(*tables.kv_tables(result), tables.kv_advice(result))
+    else:
+        print_blocks([tables.queue_setup(result)], *tables.queue_tables(result), tables.queue_advice(result))
+
+
+def _check_range(flag: str, value: float | None, low: float, high: float, hint: str) -> None:
+    if value is not None and not low <= value <= high:  # typer's own check lets NaN through
+        raise UsageError(f"{flag} must be from {low} to {high:,.0f}, not {value}: {hint}.")
+
+
+def _refuse(mode: str, **flags: object) -> None:
+    if given := [f"--{name.replace('_', '-')}" for name, value in flags.items() if value is not None]:
+        raise UsageError(f"{' and '.join(given)} cannot be used with {mode}. Leave one out.")
+
+
+def _parse_mix(text: str) -> tuple[float, float, float]:
+    try:
+        short, medium, long = map(float, text.split(":"))
+    except ValueError:
+        short = medium = long = math.nan
+    if not (min(short, medium, long) >= 0 and 0 < short + medium + long < math.inf):
+        raise UsageError(f"--mix {text!r} is not three shares, short:medium:long. For example: --mix 1:0:1")
+    return short, medium, long
+
+
+def register(app: typer.Typer, bench: typer.Typer) -> None:
+    app.command()(simulate)

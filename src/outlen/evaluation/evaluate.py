@@ -1,0 +1,117 @@
+"""Score a model on traces: the result behind `outlen evaluate` and the report."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from outlen.classes import LABELS, MIN_PROMPTS
+from outlen.evaluation.metrics import RESAMPLES, Ints, bootstrap, calibration, known_classes, score
+from outlen.evaluation.scored import Scored
+from outlen.evaluation.verdict import judge
+from outlen.traces.record import Trace, prompt_key
+
+BREAKDOWNS = {"llm": "model", "source": "source", "kind": "kind"}
+_ORDERING = ("tau", "pair_accuracy")
+_IN_TOKENS = ("mae_tokens", "median_error_tokens", "bias_tokens")
+_WITH_INTERVAL = (*_ORDERING, *_IN_TOKENS, "balanced_accuracy", "p90_coverage", "length_ratio")
+
+
+def evaluate(scored: Scored, seed: int = 0, resamples: int = RESAMPLES) -> dict[str, Any]:
+    """The result of `outlen evaluate --json`."""
+
+    def measure(rows: Ints) -> dict[str, float | None]:
+        own, baseline = _score(scored, rows, calibrate=False), _prompt_length(scored, rows)
+        # A baseline with no order to offer is as good as a coin.
+        gain = None if own["tau"] is None else own["tau"] - (baseline["tau"] or 0.0)
+        found = {name: own[name] for name in _WITH_INTERVAL}
+        return found | {"tau_gain": gain} | {f"baseline_{name}": baseline[name] for name in _ORDERING}
+
+    rows, groups = np.arange(len(scored.traces)), linked_groups(scored.traces)
+    intervals = bootstrap(measure, len(rows), groups, seed, resamples)
+    baseline_intervals = {name: intervals.pop(f"baseline_{name}") for name in _ORDERING}
+    classes = known_classes(scored.actual, scored.censored, scored.thresholds)
+    known = classes >= 0
+    result = {
+        **scored.about,
+        "groups": len(set(groups)),
+        "metrics": _score(scored, rows) | {"tau_gain": measure(rows)["tau_gain"], "intervals": intervals},
+        "baselines": {"prompt_length": _prompt_length(scored, rows) | {"intervals": baseline_intervals}},
+        "calibration": {
+            label: calibration(scored.probabilities[known, c], classes[known] == c) for c, label in enumerate(LABELS)
+        },
+        "breakdown": {name: part for name, field in BREAKDOWNS.items() if (part := _breakdown(scored, field))},
+        "notes": list(scored.notes),
+    }
+    return result | {"verdict": judge(result, scored)}
+
+
+def linked_groups(traces: Sequence[Trace]) -> list[Hashable]:
+    """One id for rows that share a `group` or a prompt, even through other rows. They are not independent evidence."""
+    parents: dict[Hashable, Hashable] = {}
+
+    def root(key: Hashable) -> Hashable:
+        while (parent := parents.setdefault(key, key)) != key:
+            parents[key] = key = parents[parent]
+        return key
+
+    keys = [prompt_key(trace.prompt) for trace in traces]
+    for trace, key in zip(traces, keys, strict=True):
+        if trace.group:
+            parents[root(key)] = root(trace.group)
+    return [root(key) for key in keys]
+
+
+def _score(scored: Scored, rows: Ints, calibrate: bool = True) -> dict[str, Any]:
+    actual, cut = scored.actual[rows], scored.censored[rows]
+    found = score(
+        actual,
+        scored.key[rows],
+        censored=cut,
+        probabilities=scored.probabilities[rows] if calibrate else None,
+        labels=scored.labels[rows],
+        p90=None if scored.p90 is None else scored.p90[rows],
+        thresholds=scored.thresholds,
+    )
+    if scored.expected is None:
+        return found | dict.fromkeys((*_IN_TOKENS, "length_ratio"))
+    # A cut-off answer can show that a prediction was too low, never that it was too high.
+    expected = scored.expected[rows]
+    total = np.where(cut, np.maximum(actual, expected), actual).sum()
+    return found | {"length_ratio": float(total / expected.sum()) if expected.sum() > 0 else None}
+
+
+def _prompt_length(scored: Scored, rows: Ints) -> dict[str, Any]:
+    cut = scored.censored[rows]
+    found = score(scored.actual[rows], scored.prompt_bytes[rows], censored=cut, thresholds=scored.thresholds)
+    return {name: found[name] for name in _ORDERING}
+
+
+def _breakdown(scored: Scored, field: str) -> dict[str, Any] | None:
+    """Scores for each value of a field, largest first. Values with too few rows to score are only counted."""
+    members: dict[str | None, list[int]] = {}
+    for row, trace in enumerate(scored.traces):
+        members.setdefault(getattr(trace, field) or None, []).append(row)
+    if set(members) == {None}:
+        return None
+    parts: list[dict[str, Any]] = []
+    for name, numbers in sorted(members.items(), key=lambda item: -len(item[1])):
+        if len(numbers) >= MIN_PROMPTS:
+            rows = np.array(numbers)
+            own = _score(scored, rows, calibrate=False)
+            parts.append(
+                {"name": name, "rows": len(rows), "mean_tokens": float(scored.actual[rows].mean())}
+                | {metric: own[metric] for metric in _WITH_INTERVAL}
+                | {"prompt_length_tau": _prompt_length(scored, rows)["tau"]}
+            )
+    # Where the answers vary and the predictions don't, the order is a coin's.
+    varied = [part for part in parts if np.ptp(scored.actual[members[part["name"]]])]
+    within = {
+        f"within_{metric}": float(np.mean([part[metric] or 0.0 for part in varied])) if varied else None
+        for metric in ("tau", "prompt_length_tau")
+    }
+    return {
+        "values": len(members),
+        "parts": parts,
+        "unscored_rows": len(scored.traces) - sum(p["rows"] for p in parts),
+    } | within
