@@ -2,13 +2,19 @@
 
 import functools
 import inspect
+import shlex
 from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
+from outlen.cli.common import Json, note, out, print_json, printable, warn
 from outlen.errors import UsageError
 from outlen.traces.options import ReadOptions
+from outlen.traces.report import ReadReport, plural
 
 Where = Annotated[
     list[str] | None,
@@ -26,10 +32,10 @@ _FLAGS = {
     "prompt_column": _flag("NAME", "The column of prompts, if its name is unusual."),
     "tokens_column": _flag("NAME", "The column of answer lengths in tokens, if its name is unusual."),
     "column": _flag("FIELD=NAME", "The column of any other field, as in answer=reply. Repeatable.", list[str] | None),
-    "tokenizer": _flag("FILE", "A tokenizer.json to count answers that have no count. Default: estimate."),
+    "tokenizer": _flag("FILE|hf:OWNER/MODEL", "A tokenizer.json, for answers with no count. Default: estimate."),
     "encoding": _flag("NAME", "The files' encoding, such as cp1251. Default: detect."),
     "decimal": _flag(".|,", "The decimal mark, where numbers such as 1.200 leave it open."),
-    "format": _flag("csv|json|parquet|text", "The files' format. Default: detect."),
+    "format": _flag("NAME", "csv, json, parquet or text. Default: detect."),
 }
 
 
@@ -68,5 +74,162 @@ def reads_prompts(command: Callable[..., None]) -> Callable[..., None]:
     return _with_flags(command, [name for name in _FLAGS if name not in _COUNT_FLAGS])
 
 
+Files = Annotated[list[Path] | None, typer.Argument(metavar="FILE", help="Files or folders.")]
+
+
+def _say(line: str) -> None:
+    out.print(printable(line))
+
+
+@reads_traces
+def import_(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="Files or folders; - is standard input.")],
+    domain: Annotated[str | None, typer.Option(metavar="NAME", help="The domain to add to. Default: general.")] = None,
+    target: Annotated[
+        Path | None, typer.Option("--out", metavar="FILE", help="Add to this .jsonl or .csv file instead.")
+    ] = None,
+    where: Where = None,
+    as_json: Json = False,
+    *,
+    options: ReadOptions,
+) -> None:
+    """Turn the logs that you already have into traces.
+
+    Reads CSV, TSV, JSON, JSONL and Parquet, gzipped or not; ShareGPT; OpenAI chat and batch files; Open WebUI exports;
+    LiteLLM logs; and OpenTelemetry GenAI spans. Importing a file twice adds nothing.
+
+    \b
+      outlen import chat-export.json --domain support
+      outlen import batch_input.jsonl batch_output.jsonl --out traces.jsonl
+      outlen import log.csv --prompt-column Frage --tokens-column Laenge
+    """
+    from outlen.traces.importing import import_traces
+
+    result = import_traces(files, domain, target, where or (), options)
+    report = result.report
+    for line in report.details():
+        note(line)
+    if as_json:
+        print_json({"file": result.file, "added": result.added, "duplicates": result.duplicates, **report.to_json()})
+        return
+    known = f"; {result.duplicates:,} already there" if result.duplicates else ""
+    _say(f"Read {plural(report.read, 'row')} and skipped {report.skipped:,}.")
+    _say(f"Added {plural(result.added, 'trace')} to {result.file}{known}.")
+    note(f"Next: outlen traces {shlex.quote(str(target)) if target else '--domain ' + (domain or 'general')}")
+
+
+@reads_traces
+def show(
+    files: Files = None,
+    domain: Annotated[str | None, typer.Option(metavar="NAME", help="Default: every domain.")] = None,
+    where: Where = None,
+    as_json: Json = False,
+    *,
+    options: ReadOptions,
+) -> None:
+    """Show what is in your traces, and whether it is enough to train on.
+
+    With no files, it reads the traces that were collected or imported. `outlen traces prune` deletes old ones.
+
+    \b
+      outlen traces --domain recipes
+      outlen traces log.csv --where model=llama3.2
+      outlen traces prune --older-than 30d
+    """
+    from outlen.traces.select import stream_traces
+    from outlen.traces.summary import summarize
+
+    report = ReadReport()
+    found, is_sample, traces = stream_traces(files, domain, where or (), options, report)
+    summary = summarize(traces)
+    for line in report.lines():
+        note(line)
+    if as_json:
+        print_json({"files": found, "is_sample": is_sample, **summary, "skipped": report.skipped})
+    else:
+        _print_summary(summary, str(found[0]) if len(found) == 1 else plural(len(found), "file"))
+
+
+def _print_summary(summary: dict[str, Any], where: str) -> None:
+    def share(name: str) -> str:
+        return f"{summary[name]:,} ({summary[name] / summary['traces']:.1%})"
+
+    rows = {
+        "Traces": f"{summary['traces']:,} in {where}",
+        "Usable": f"{summary['usable']:,}, with {plural(summary['distinct_prompts'], 'distinct prompt')}",
+        "Truncated": share("truncated"),
+        "Cancelled": share("cancelled"),
+        "Failed": share("failed"),
+        "Estimated": share("estimated") if summary["estimated"] else "",
+        "Dates": " to ".join(dict.fromkeys(summary["dates"] or ())),
+    }
+    for title, name in (("Domains", "domains"), ("LLMs", "models"), ("Kinds", "kinds")):
+        named = [f"{' '.join(value[:60].split())} ({count:,})" for value, count in summary[name].items()]
+        rows[title] = ", ".join(named[:5]) + (", ..." if named[5:] else "")
+    if tokens := summary["tokens"]:
+        low, high = summary["thresholds"]
+        rows["Tokens"] = ", ".join(f"{name} {value:,.0f}" for name, value in tokens.items())
+        for (label, count), span in zip(
+            summary["classes"].items(), (f"under {low}", f"{low} to {high - 1}", f"{high} or more"), strict=True
+        ):
+            rows[label.title()] = f"{count:,} ({summary['class_shares'][label]:.1%}), {span} tokens"
+    for title, text in rows.items():
+        if text:
+            _say(f"{title:<10} {text}")
+    if tallest := max(item["count"] for item in summary["histogram"]):
+        _say("\nAnswer length in tokens")
+        for item in summary["histogram"]:
+            span = f"{item['from']}-{item['below'] - 1}" if item["below"] else f"{item['from']}+"
+            bar = ("#" if out.options.ascii_only else "█") * -(-40 * item["count"] // tallest)
+            _say(f"{span:>10} {item['count']:>{len(f'{tallest:,}')},} {bar}".rstrip())
+    _say(f"\n{summary['verdict']}")
+    for line in summary["warnings"]:
+        warn(line)
+
+
+def prune_(
+    older_than: Annotated[str, typer.Option(metavar="AGE", help="Such as 30d, 12h or 2w.")],
+    files: Files = None,
+    domain: Annotated[str | None, typer.Option(metavar="NAME", help="Default: every domain.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count what would be deleted.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Delete old traces for good. It is safe while a collector is running.
+
+    \b
+      outlen traces prune --older-than 30d --dry-run
+      outlen traces prune --older-than 30d --domain support
+    """
+    from outlen.traces.prune import files_to_prune, parse_age, prune
+
+    age = parse_age(older_than)
+    found = files_to_prune(files or [], domain)
+    result = prune(found, age, dry_run)
+    if result.undated:
+        warn(f"{result.undated:,} of the kept traces have no time, so no prune will delete them.")
+    if as_json:
+        print_json({"files": found, **asdict(result), "dry_run": dry_run})
+    else:
+        _say(
+            f"{'Would delete' if dry_run else 'Deleted'} {plural(result.removed, 'trace')} older than {older_than}, "
+            f"leaving {result.kept:,} in {plural(len(found), 'file')}."
+        )
+
+
+class _Traces(TyperGroup):
+    """`traces` takes files as well as a subcommand, so anything but `prune` goes to a command with no name."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, args if args[:1] == ["prune"] else ["show", *args])
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        return "" if name == "show" else name, command, rest
+
+
 def register(app: typer.Typer, bench: typer.Typer) -> None:
-    pass
+    traces = typer.Typer(cls=_Traces, help="Show what is in your traces, or delete old ones.")
+    traces.command("show", hidden=True)(show)
+    traces.command("prune")(prune_)
+    app.command("import")(import_)
+    app.add_typer(traces, name="traces")

@@ -3,11 +3,27 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from outlen.errors import UsageError
+from outlen.traces.formats.columns import NAMES
+
 
 @dataclass(frozen=True)
 class ReadOptions:
     columns: Mapping[str, str] = field(default_factory=dict)  # a trace's field -> the file's name for it
-    tokenizer: str | None = None  # a tokenizer.json, or the folder that holds one
+    tokenizer: str | None = None
     encoding: str | None = None
-    decimal: str | None = None  # "." or ","
-    format: str | None = None  # csv, json, jsonl, parquet or text
+    decimal: str | None = None
+    format: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.columns:
+            if name not in NAMES:
+                raise UsageError(f"--column: {name!r} is not a field. The fields are {', '.join(NAMES)}.")
+        if self.decimal not in (None, ".", ","):
+            raise UsageError(f"--decimal is '.' or ',', not {self.decimal!r}.")
+        if self.format not in (None, "csv", "tsv", "json", "jsonl", "parquet", "text"):
+            raise UsageError(f"--format is csv, tsv, json, jsonl, parquet or text, not {self.format!r}.")
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise UsageError(f"{self.encoding!r} is not an encoding. Try cp1252, cp1251, shift_jis or gbk.") from None

@@ -13,13 +13,16 @@ from typing import IO
 import msgspec
 
 from outlen.errors import OutlenError, UsageError
+from outlen.home import domain_dir
+from outlen.traces.read import list_files
 from outlen.traces.record import Trace
-from outlen.traces.store import locked
+from outlen.traces.select import collected_domains
+from outlen.traces.store import domain_files, locked
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _AGE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])")
 # Collectors write the time before the prompt, so a line that a crash cut short still shows its age.
-_TIME = re.compile(rb'"time": ?"([^"]{10,40})"')
+_TIME = re.compile(rb'\{"format_version".{0,200}?"time": ?"([^"]{10,40})"')
 
 
 class _Dated(msgspec.Struct):
@@ -44,6 +47,18 @@ def parse_age(text: str) -> float:
     return float(match[1]) * _UNITS[match[2]]
 
 
+def files_to_prune(paths: list[Path], domain: str | None) -> list[Path]:
+    """The given files, or one domain's, or every domain's. Never a bundled sample."""
+    if paths and domain:
+        raise UsageError("Give files or --domain, not both.")
+    if paths:
+        return list_files(paths)
+    known = collected_domains()
+    if domain and not domain_dir(domain).is_dir():
+        raise OutlenError(f"There is no domain '{domain}'. Domains with traces: {', '.join(known) or 'none'}.")
+    return [file for name in ([domain] if domain else known) for file in domain_files(name)]
+
+
 def prune(paths: Iterable[str | os.PathLike[str]], max_age_s: float, dry_run: bool = False) -> Pruned:
     """Delete the traces that arrived more than `max_age_s` ago. Other lines stay byte for byte."""
     cutoff = time.time() - max_age_s
@@ -64,6 +79,8 @@ def prune(paths: Iterable[str | os.PathLike[str]], max_age_s: float, dry_run: bo
 def _check(path: Path) -> None:
     start = b"?"
     if path.is_file():
+        if path.suffix == ".jsonl":
+            return  # even with a damaged first line, which must not put an end to retention
         with path.open("rb") as file:
             start = file.read(4096).removeprefix(b"\xef\xbb\xbf").lstrip()
     if start and not start.startswith(b"{"):
@@ -74,7 +91,7 @@ def _arrival(line: bytes) -> float | None:
     try:
         spelled = _decode(line).time
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        match = _TIME.search(line)
+        match = _TIME.match(line)
         spelled = match[1].decode("ascii", "replace") if match else None
     return Trace(prompt="", time=spelled).timestamp
 

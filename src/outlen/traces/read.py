@@ -1,30 +1,39 @@
-"""Reading traces and prompts from files and folders."""
+"""Reading traces and prompts from files and folders in any format, a row at a time."""
 
-import gzip
+import functools
 import os
-from collections.abc import Iterable, Iterator
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from outlen.errors import OutlenError
-from outlen.traces.jsontext import loads
-from outlen.traces.messages import last_user_text
+from outlen.traces.counting import token_counter
+from outlen.traces.formats import Bad, Exchange, Unusable, chats, columns, logs, otel, values
+from outlen.traces.formats.checking import checked, to_trace
+from outlen.traces.formats.joins import Joins, batch_request, is_batch
+from outlen.traces.formats.rows import SUFFIXES, rows
+from outlen.traces.formats.source import Source, open_source
 from outlen.traces.options import ReadOptions
-from outlen.traces.record import Trace, from_dict
+from outlen.traces.record import FIELDS, FORMAT_VERSION, Trace, from_dict
 from outlen.traces.report import ReadReport
 
 __all__ = ["Paths", "PromptRow", "ReadOptions", "ReadReport", "list_files", "read_prompts", "read_traces"]
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+T = TypeVar("T")
+
+_PROMPT_FIELDS = ("group", "system", "max_tokens", "model", "thinking")
 
 
 @dataclass(frozen=True)
 class PromptRow:
     prompt: str
-    messages: list[dict[str, Any]] | None = None  # the whole request, when the row has more than a prompt
+    messages: list[dict[str, Any]] | None = None  # the whole request, when the row has one
     group: str | None = None
     system: str | None = None
     max_tokens: int | None = None
@@ -33,38 +42,157 @@ class PromptRow:
 
 
 def list_files(paths: Paths) -> list[Path]:
-    given = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
-    return [file for path in given for file in (sorted(path.glob("*.jsonl*")) if path.is_dir() else [path])]
+    """Each file once, with a folder's data files in its place. "-" is standard input."""
+    files: list[Path] = []
+    for path in [Path(paths)] if isinstance(paths, str | os.PathLike) else map(Path, paths):
+        if path.is_dir():
+            found = [file for file in sorted(path.rglob("*")) if _is_data(file, path)]
+            if not found:
+                raise OutlenError(f"The folder {path} has no {', '.join(SUFFIXES)} files.")
+            files += found
+        elif path.exists() or str(path) == "-":
+            files.append(path)
+        else:
+            raise OutlenError(f"{path} does not exist. Check the path.")
+    unique: dict[Path, Path] = {}
+    for file in files:
+        unique.setdefault(file.resolve(), file)
+    return list(unique.values())
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    if not path.exists():
-        raise OutlenError(f"{path} does not exist. Check the path.")
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-        yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
+def _is_data(file: Path, folder: Path) -> bool:
+    is_hidden = any(part.startswith((".", "~$")) for part in file.relative_to(folder).parts)
+    return Path(file.name.lower().removesuffix(".gz")).suffix in SUFFIXES and not is_hidden and file.is_file()
 
 
 def read_traces(paths: Paths, options: ReadOptions | None = None, report: ReadReport | None = None) -> Iterator[Trace]:
-    report = ReadReport() if report is None else report
-    for path in list_files(paths):
-        for number, line in _lines(path):
-            try:
-                trace = from_dict(loads(line))
-            except (ValueError, msgspec.ValidationError) as error:
-                report.skip(str(path), number, str(error))
-            else:
-                report.read += 1
-                yield trace
+    """Every trace, failed requests included. Bad rows go to `report`. If no row is good, that is an error."""
+    return (trace for _, trace in traces_by_file(paths, options, report))
+
+
+def traces_by_file(
+    paths: Paths, options: ReadOptions | None = None, report: ReadReport | None = None
+) -> Iterator[tuple[Path, Trace]]:
+    options = options or ReadOptions()
+    counter = token_counter(options.tokenizer)
+
+    def convert(found: Exchange | Trace, source: Source, place: int) -> Trace:
+        return found if isinstance(found, Trace) else to_trace(found, source, place, counter)
+
+    return _Reader(options, report or ReadReport(), need_lengths=True).read(paths, convert)
 
 
 def read_prompts(
     path: Paths, options: ReadOptions | None = None, report: ReadReport | None = None
 ) -> Iterator[PromptRow]:
-    report = ReadReport() if report is None else report
-    for file in list_files(path):
-        for _, line in _lines(file):
-            row = loads(line) if ".jsonl" in file.suffixes else {"prompt": line.rstrip("\n")}
-            report.read += 1
-            prompt = row.get("prompt") or last_user_text(row.get("messages") or ())
-            names = ("messages", "group", "system", "max_tokens", "model", "thinking")
-            yield PromptRow(prompt, *(row.get(name) for name in names))
+    """One prompt for each row, in order. A conversation gives its last request."""
+
+    def convert(found: Exchange | Trace, source: Source, place: int) -> PromptRow:
+        if isinstance(found, Trace):
+            return PromptRow(found.prompt, **{name: getattr(found, name) for name in _PROMPT_FIELDS})
+        messages = found["context"].messages() if "context" in found else None
+        return PromptRow(messages=messages, **checked(found, source, place, _PROMPT_FIELDS))
+
+    reader = _Reader(options or ReadOptions(), report or ReadReport(), need_lengths=False)
+    return (row for _, row in reader.read(path, convert))
+
+
+class _Reader:
+    def __init__(self, options: ReadOptions, report: ReadReport, need_lengths: bool) -> None:
+        self.options, self.report, self.need_lengths = options, report, need_lengths
+        self.joins = Joins()
+        self.plan = functools.lru_cache(256)(lambda names: columns.plan(names, options.columns))
+
+    def read(self, paths: Paths, convert: Callable[[Exchange | Trace, Source, int], T]) -> Iterator[tuple[Path, T]]:
+        report, files = self.report, list_files(paths)
+        read_before, skipped_before, unusable = report.read, report.skipped, False
+        with closing(self.joins):
+            for path in files:
+                try:
+                    with open_source(path, self.options, report) as source:
+                        for place, found in self._file(source):
+                            try:
+                                if isinstance(found, Bad):
+                                    raise found
+                                result = convert(found, source, place)
+                            except Bad as bad:
+                                report.skip(source.name, place, bad.reason, bad.example, source.unit)
+                            else:
+                                report.read += 1
+                                yield path, result
+                except Unusable as error:
+                    if len(files) == 1:
+                        raise
+                    unusable = True
+                    report.note(f"Nothing was read from one file. {error}")
+                except sqlite3.Error as error:
+                    raise OutlenError(f"Reading {path} needs temporary space: {error}. Set TMPDIR.") from None
+            for name, place, unit, lone in self.joins.unpaired():
+                report.skip(name, place, lone.reason, unit=unit)
+        if report.read == read_before and (unusable or report.skipped > skipped_before):
+            problems = report.skipped_rows.values()
+            lack = (
+                "prompts" if problems and all(p.reason.startswith(logs.NO_PROMPT) for p in problems) else "usable rows"
+            )
+            subject = f"{source.name} has" if len(files) == 1 else "These files have"
+            raise Unusable("\n".join([f"{subject} no {lack}.", *report.details()]))
+
+    def _file(self, source: Source) -> Iterator[tuple[int, Exchange | Trace | Bad]]:
+        has_spans = has_calls = False
+        for place, row in rows(source, self.need_lengths):
+            if isinstance(row, str):
+                yield place, {"prompt": row}
+            elif not isinstance(row, dict):
+                yield place, row if isinstance(row, Bad) else Bad("not a JSON object")
+            elif row.get("format_version") is not None and not self.options.columns:
+                yield place, _own(row, source, place)
+            elif otel.is_otel(row):
+                has_spans = True
+                for span in otel.llm_spans(row):
+                    self.joins.add_span(span, place)
+            else:
+                _check_version(row, source, place)
+                for found in self._row(row, source, place):
+                    yield place, found
+        for place, call in self.joins.calls() if has_spans else ():
+            if call is None:
+                source.note("spans that only wrap another span's LLM call were passed over, so each call counts once.")
+            else:
+                has_calls = True
+                yield place, call
+        if has_spans and not has_calls:
+            raise Unusable(f"{source.name} has no prompts: none of its spans is an LLM call with gen_ai attributes.")
+
+    def _row(self, row: dict[str, Any], source: Source, place: int) -> Iterable[Exchange | Bad]:
+        if is_batch(row):
+            if self.need_lengths:
+                return self.joins.add_half(row, source.name, place, source.unit)
+            request = batch_request(row)
+            return [logs.body_fields(request) if request else Bad(f"{logs.NO_PROMPT}; it is in the batch's input file")]
+        if ("chat" in row or "history" in row) and chats.is_open_webui(row):
+            return chats.open_webui(row)
+        return logs.exchanges(row, self.plan(tuple(row)), every_answer=self.need_lengths)
+
+
+def _check_version(row: dict[str, Any], source: Source, place: int) -> None:
+    if values.is_blank(spelled := row.get("format_version")):
+        return
+    with suppress(ValueError):
+        if values.number(spelled, ".") <= FORMAT_VERSION:
+            return
+    raise OutlenError(
+        f"{source.name}, {source.unit} {place}: the trace has format_version {str(spelled)[:20]}, and this "
+        f"outlen reads versions up to {FORMAT_VERSION}. Upgrade it: pip install --upgrade outlen"
+    )
+
+
+def _own(row: dict[str, Any], source: Source, place: int) -> Exchange | Trace:
+    """A row that outlen wrote. No name in it is an alias, and every unknown field is kept."""
+    if row["format_version"] != FORMAT_VERSION:
+        _check_version(row, source, place)
+    try:
+        return from_dict(row)
+    except msgspec.ValidationError:  # it has been through CSV, pandas or an editor
+        present = {name: value for name, value in row.items() if value is not None}
+        extra = {name: value for name, value in present.items() if name not in (*FIELDS, "format_version")}
+        return {name: value for name, value in present.items() if name not in extra} | {"extra": extra}

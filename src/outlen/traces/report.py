@@ -5,22 +5,32 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _PLACES = 10  # kept for each reason, so that a million bad rows take no memory
-_REASONS = 50
 
 
 @dataclass
-class Skipped:
+class Problem:
     file: str
     reason: str
-    unit: str
+    unit: str  # line, or for a file without lines, item or row
+    example: str | None
     count: int = 0
     places: list[int] = field(default_factory=list)
-    example: str | None = None
 
-    def describe(self) -> str:
-        places = ", ".join(map(str, self.places)) + (", ..." if self.count > len(self.places) else "")
-        example = f" ({'first: ' if self.count > 1 else ''}{self.example})" if self.example else ""
-        return f"{self.file}: skipped {self.count:,} at {plural(self.count, self.unit, False)} {places}: {self.reason}{example}"
+    def describe(self, action: str) -> str:
+        places = ", ".join(map(str, self.places)) + (", ..." if len(self.places) == _PLACES < self.count else "")
+        unit = self.unit + "s" * (len(self.places) > 1)
+        example = f" ({'first: ' * (self.count > 1)}{self.example})" if self.example else ""
+        return f"{self.file}, {unit} {places}: {action}: {self.reason}{example}."
+
+
+Problems = dict[tuple[str, str], Problem]
+
+
+def _add(problems: Problems, file: str, place: int, reason: str, example: str | None, unit: str) -> None:
+    problem = problems.setdefault((file, reason), Problem(file, reason, unit, example))
+    problem.count += 1
+    if len(problem.places) < _PLACES and place not in problem.places:
+        problem.places.append(place)
 
 
 @dataclass
@@ -28,32 +38,35 @@ class ReadReport:
     read: int = 0
     skipped: int = 0
     counted: Counter[str] = field(default_factory=Counter)  # lengths that we worked out: "estimate" or "tokenizer"
-    notes: list[str] = field(default_factory=list)
-    reasons: dict[tuple[str, str], Skipped] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)
+    skipped_rows: Problems = field(default_factory=dict)
+    dropped_values: Problems = field(default_factory=dict)
 
     def skip(self, file: str, place: int, reason: str, example: str | None = None, unit: str = "line") -> None:
         self.skipped += 1
-        if (file, reason) not in self.reasons and sum(name == file for name, _ in self.reasons) >= _REASONS:
-            reason, example = "other reasons", reason
-        entry = self.reasons.setdefault((file, reason), Skipped(file, reason, unit, example=example))
-        entry.count += 1
-        if len(entry.places) < _PLACES:
-            entry.places.append(place)
+        _add(self.skipped_rows, file, place, reason, example, unit)
+
+    def drop(self, file: str, place: int, reason: str, example: str | None = None, unit: str = "line") -> None:
+        """A row was read without one of its optional values."""
+        _add(self.dropped_values, file, place, reason, example, unit)
 
     def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+        self.notes[text] = None
 
     def lines(self) -> list[str]:
         """What the user should be told. Empty when every row was read as it stood."""
-        lines = [*self.notes, *(entry.describe() for entry in self.reasons.values())]
+        lines = self.details()
+        return [*lines, f"Read {plural(self.read, 'row')} and skipped {self.skipped:,}."] if self.skipped else lines
+
+    def details(self) -> list[str]:
+        lines = list(self.notes)
+        lines += [item.describe(f"skipped {plural(item.count, 'row')}") for item in self.skipped_rows.values()]
+        lines += [item.describe(f"left out {plural(item.count, 'value')}") for item in self.dropped_values.values()]
         if estimated := self.counted["estimate"]:
             lines.append(
                 f"{plural(estimated, 'answer')} had no token count, so the length was estimated from the text "
-                "and marked count_source=estimate. For exact counts, pass --tokenizer tokenizer.json."
+                "and marked count_source=estimate. For exact counts, pass --tokenizer."
             )
-        if self.skipped:
-            lines.append(f"Read {plural(self.read, 'row')} and skipped {self.skipped:,}.")
         return lines
 
     def to_json(self) -> dict[str, Any]:
@@ -61,10 +74,11 @@ class ReadReport:
             "read": self.read,
             "skipped": self.skipped,
             "estimated": self.counted["estimate"],
-            "skipped_rows": [vars(entry) for entry in self.reasons.values()],
-            "notes": self.notes,
+            "skipped_rows": [vars(item) for item in self.skipped_rows.values()],
+            "dropped_values": [vars(item) for item in self.dropped_values.values()],
+            "notes": list(self.notes),
         }
 
 
-def plural(count: int, noun: str, with_count: bool = True) -> str:
-    return (f"{count:,} " if with_count else "") + noun + ("" if count == 1 else "s")
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from outlen.errors import OutlenError, UsageError
-from outlen.home import bundled, check_name, home
+from outlen.home import bundled, check_name, home, is_name
 from outlen.traces.read import Paths, ReadOptions, ReadReport, list_files, read_traces
 from outlen.traces.record import FIELDS, Trace
 from outlen.traces.report import plural
@@ -26,7 +26,7 @@ class Selection:
 
 def collected_domains() -> list[str]:
     folders = sorted(path.parent.name for path in (home() / "traces").glob("*/*.jsonl") if path.stat().st_size)
-    return [name for name in dict.fromkeys(folders) if not name.startswith(".")]
+    return [name for name in dict.fromkeys(folders) if is_name(name)]
 
 
 def find_files(paths: Paths | None, domain: str | None) -> tuple[list[Path], bool]:
@@ -50,10 +50,6 @@ def find_files(paths: Paths | None, domain: str | None) -> tuple[list[Path], boo
     )
 
 
-def sample_note(domain: str | None) -> str:
-    return f"No traces have been collected for '{domain}', so this uses the bundled sample."
-
-
 def _conditions(where: Sequence[str]) -> dict[str, set[str]]:
     """Values given for one field are alternatives. Different fields must all match."""
     conditions: dict[str, set[str]] = {}
@@ -70,8 +66,8 @@ def _spelled(trace: Trace, name: str) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def matching(traces: Iterable[Trace], domain: str | None, where: Sequence[str], notes: list[str]) -> Iterator[Trace]:
-    """Filter a stream. What was left out is added to `notes` at the end, or raised if that was everything."""
+def matching(traces: Iterable[Trace], domain: str | None, where: Sequence[str], report: ReadReport) -> Iterator[Trace]:
+    """Filter a stream. What was left out is noted in `report` at the end, or raised if that was everything."""
     conditions = _conditions(where)
     domains: Counter[str] = Counter()
     seen: dict[str, Counter[str]] = {name: Counter() for name in conditions}
@@ -101,24 +97,34 @@ def matching(traces: Iterable[Trace], domain: str | None, where: Sequence[str], 
         left_out.append(f"Name one of those with --domain, or take all with --domain {GENERAL}.")
     if not kept and left_out:
         raise OutlenError(" ".join(["No traces are left.", *left_out]))
-    notes += left_out
+    if not kept:
+        raise OutlenError(" ".join(["There are no traces to read: no rows were found.", *report.details()]))
+    for line in left_out:
+        report.note(line)
 
 
 def _commonest(values: Counter[str]) -> str:
     return ", ".join(value for value, _ in values.most_common(8)) + (", ..." if len(values) > 8 else "")
 
 
+def stream_traces(
+    paths: Paths | None, domain: str | None, where: Sequence[str], options: ReadOptions | None, report: ReadReport
+) -> tuple[list[Path], bool, Iterator[Trace]]:
+    """The files, whether they are the bundled sample, and the chosen traces one at a time."""
+    _conditions(where)  # wrong usage is reported before any file is looked for
+    given = list_files(paths or ())
+    files, is_sample = find_files(given, domain)
+    if is_sample:
+        report.note(f"No traces have been collected for '{domain}', so this uses the bundled sample.")
+
+    # A file in a domain's folder belongs to that domain, whatever its rows say.
+    return files, is_sample, matching(read_traces(files, options, report), domain if given else None, where, report)
+
+
 def select_traces(
     paths: Paths | None, domain: str | None = None, where: Sequence[str] = (), options: ReadOptions | None = None
 ) -> Selection:
     """With no files, the traces collected for `domain`, or else its bundled sample. `general` takes all."""
-    _conditions(where)  # wrong usage is reported before any file is looked for
-    given = list_files(paths or ())
-    files, is_sample = find_files(given, domain)
     report = ReadReport()
-    notes = [sample_note(domain)] if is_sample else []
-    # A file in a domain's folder belongs to that domain, whatever its rows say.
-    traces = list(matching(read_traces(files, options, report), domain if given else None, where, notes))
-    if not traces:
-        raise OutlenError(" ".join([f"There are no traces in {', '.join(map(str, files))}.", *report.lines()]))
-    return Selection(traces, report.lines() + notes, is_sample, files)
+    files, is_sample, traces = stream_traces(paths, domain, where, options, report)
+    return Selection(list(traces), report.lines(), is_sample, files)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from outlen.home import domain_dir, private_dir
+from outlen.traces import limits
 from outlen.traces.jsontext import dumps
 from outlen.traces.record import Trace, to_dict
 
@@ -58,7 +59,16 @@ def domain_files(domain: str) -> list[Path]:
 
 
 def encode(trace: Trace) -> bytes:
-    return dumps(to_dict(trace)) + b"\n"
+    row = to_dict(trace)
+    line = dumps(row) + b"\n"
+    if len(line) > limits.MAX_RECORD and len(line.decode()) > limits.MAX_RECORD:
+        # One line past the limit would make the whole file unreadable. Models see only a prompt's two ends.
+        end = limits.MAX_RECORD // 64
+        for name in ("prompt", "system"):
+            if len(text := row.get(name, "")) > 2 * end:
+                row |= {name: text[:end] + text[-end:], "clipped": True}
+        line = dumps(row) + b"\n"
+    return line
 
 
 def append(path: Path, data: bytes) -> None:

@@ -1,0 +1,150 @@
+"""Exchanges to traces: each value is checked, and nothing doubtful is used in silence."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+from outlen.errors import OutlenError
+from outlen.traces.counting import TokenCounter
+from outlen.traces.formats import Bad, Exchange, as_dict, first, values
+from outlen.traces.formats.logs import NO_PROMPT
+from outlen.traces.formats.source import Source
+from outlen.traces.formats.values import Locale
+from outlen.traces.messages import content_text
+from outlen.traces.record import Trace
+
+_STATUSES = {
+    **dict.fromkeys(("ok", "success", "succeeded", "successful", "completed", "complete", "done", "incomplete"), "ok"),
+    **dict.fromkeys(("error", "errored", "failure", "failed", "fail", "timeout", "expired"), "error"),
+    **dict.fromkeys(("cancelled", "canceled", "aborted", "interrupted", "499"), "cancelled"),
+}
+
+
+def _status(value: Any, _: Locale) -> str:
+    word = values.text(value).strip().lower().removesuffix(".0")
+    if word in _STATUSES:
+        return _STATUSES[word]
+    if len(word) == 3 and word.isdecimal():
+        return "ok" if word[0] == "2" else "error"
+    raise ValueError("is not ok, error or cancelled")
+
+
+def _error(value: Any, _: Locale) -> str | None:
+    if not value or str(value).lower() in ("false", "0"):
+        return None
+    return str(first(as_dict(value), "message", "code", "type") or "error") if isinstance(value, dict) else str(value)
+
+
+def _millis(value: Any, locale: Locale, scale: float = 1) -> float:
+    result = values.number(value, locale.decimal) * scale
+    if not result <= 1e12:
+        raise ValueError("is too large")
+    return result
+
+
+def _cap(value: Any, locale: Locale) -> int | None:
+    return None if str(value) in ("-1", "-2", "-1.0") else values.count(value, locale.decimal) or None
+
+
+def _tools(value: Any, locale: Locale) -> int:
+    value = values.embedded(value)
+    return len(value) if isinstance(value, list) else values.count(value, locale.decimal)
+
+
+def _samples(value: Any, locale: Locale) -> tuple[int, ...]:
+    if not isinstance(value := values.embedded(value), list):
+        raise ValueError("is not a list of counts")
+    return tuple(values.count(item, locale.decimal) for item in value)
+
+
+def _time(value: Any, locale: Locale) -> str:
+    return values.moment(value, locale).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+_LABELS = ("id", "origin", "domain", "model", "source", "group", "kind", "count_source")
+_PARSERS: dict[str, Callable[[Any, Locale], Any]] = {
+    **dict.fromkeys(_LABELS, lambda value, _: values.text(value).strip()),
+    **dict.fromkeys(
+        ("output_tokens", "prompt_tokens", "total_tokens", "context_chars", "turn", "previous_answer_chars"),
+        lambda value, locale: values.count(value, locale.decimal),
+    ),
+    **dict.fromkeys(("latency_ms", "ttft_ms", "queue_ms", "load_ms", "prefill_ms", "generation_ms"), _millis),
+    "latency_s": lambda value, locale: round(_millis(value, locale, 1e3), 6),
+    "finish_reason": lambda value, _: values.text(value).strip().lower(),
+    "system": lambda value, _: content_text(value) or None,
+    "thinking": lambda value, _: values.flag(value),
+    "time": _time,
+    "status": _status,
+    "error": _error,
+    "max_tokens": _cap,
+    "tools": _tools,
+    "samples": _samples,
+}
+# In a CSV file that we wrote, these are exactly as they were, even if they read "none".
+_VERBATIM = (*_LABELS, "time", "finish_reason", "error", "system")
+
+
+def checked(exchange: Exchange, source: Source, place: int, names: tuple[str, ...] | None = None) -> dict[str, Any]:
+    """The prompt, and the other fields (or those in `names`) with their proper types."""
+    prompt = exchange.get("prompt")
+    if isinstance(prompt, bytes):
+        prompt = prompt.decode("utf-8", "replace")
+    if not isinstance(prompt, str | int | float) or isinstance(prompt, bool) or prompt != prompt:
+        raise Bad(NO_PROMPT)
+    fields: dict[str, Any] = {"prompt": values.text(prompt)}
+    is_ours = "format_version" in exchange
+    for name, value in exchange.items():
+        if name not in _PARSERS or (names and name not in names):
+            continue
+        if is_ours and name in _VERBATIM and isinstance(value, str):
+            fields[name] = value
+            continue
+        if values.is_blank(value):
+            continue
+        try:
+            fields[name] = _PARSERS[name](value, source.locale)
+        except values.Ambiguous:
+            if not name.endswith(("_ms", "_s")):
+                raise OutlenError(
+                    f"{source.name}, {source.unit} {place}: {name} is {value.strip()}, and nothing in the file shows "
+                    "whether that mark is for decimals or thousands. Pass --decimal . or --decimal ,"
+                ) from None
+            mark = "," if "," in value else "."
+            source.note(f"{mark!r} in {name} was read as the decimal mark. If that is wrong, pass --decimal.")
+            fields[name] = _PARSERS[name](value, Locale(mark))
+        except ValueError as error:
+            if name == "output_tokens":
+                raise Bad(f"the token count {error}", _shown(value)) from None
+            source.report.drop(source.name, place, f"{name} {error}", _shown(value), source.unit)
+    return fields
+
+
+def _shown(value: Any) -> str:
+    spelled = repr(value)
+    return spelled if len(spelled) <= 30 else spelled[:27] + "..."
+
+
+def to_trace(exchange: Exchange, source: Source, place: int, counter: TokenCounter) -> Trace:
+    fields = checked(exchange, source, place)
+    is_ours = "format_version" in exchange
+    if not is_ours and not fields["prompt"].strip():
+        raise Bad("an empty prompt")
+    if fields.get("error") and fields.get("status", "ok") == "ok" and not is_ours:
+        fields["status"] = "error"
+    if (seconds := fields.pop("latency_s", None)) is not None:
+        fields.setdefault("latency_ms", seconds)
+    total = fields.pop("total_tokens", None)
+    if "output_tokens" not in fields and not is_ours and fields.get("status") != "error":
+        answer = exchange.get("answer")
+        if total is not None and "several" not in exchange and total >= fields.get("prompt_tokens", total + 1):
+            fields |= {"output_tokens": total - fields["prompt_tokens"], "count_source": "total_tokens"}
+        elif answer:
+            fields |= {"output_tokens": counter.count(answer), "count_source": counter.name}
+            source.report.counted[counter.name] += 1
+            # The answer is not stored. This lets a second import know it again, whatever counts it then.
+            fields.setdefault(
+                "id", hashlib.blake2b(f"{fields['prompt']}\0{answer}".encode(), digest_size=8).hexdigest()
+            )
+        elif fields.get("status") != "cancelled":
+            raise Bad("no token count and no answer; if they have unusual names, use --tokens-column or --column")
+    return Trace(**fields, extra=exchange.get("extra") or None)

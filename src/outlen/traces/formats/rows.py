@@ -1,0 +1,93 @@
+"""Telling a file's format, from its content where the name leaves it open, and reading its rows."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import IO, Any
+
+from outlen.errors import OutlenError, needs_extra
+from outlen.traces import limits
+from outlen.traces.formats import Unusable
+from outlen.traces.formats.jsonrows import json_rows
+from outlen.traces.formats.source import PIECE, Source
+from outlen.traces.formats.table import find_header, table_rows
+from outlen.traces.jsontext import loads
+
+SUFFIXES = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".parquet": "parquet"}
+
+
+def rows(source: Source, need_lengths: bool) -> Iterator[tuple[int, Any]]:
+    """Each row with its place in the file. A row that cannot be parsed is a `Bad`."""
+    wanted = source.options.format
+    kind = SUFFIXES.get(f".{wanted}", wanted) if wanted else _detect(source, need_lengths)
+    if kind == "parquet":
+        return _parquet_rows(source)
+    if kind == "json":
+        return json_rows(source)
+    if kind == "csv":
+        return table_rows(source, need_lengths)
+    return ((number, line.rstrip("\r\n")) for number, line in source.lines() if line.strip())
+
+
+def _detect(source: Source, need_lengths: bool) -> str:
+    if source.start.startswith(b"PAR1") or source.suffix == ".parquet":
+        return "parquet"
+    line = next((line for line in source.head() if line.strip()), "")
+    if not line:
+        return "text"
+    if SUFFIXES.get(source.suffix) == "json" or _looks_like_json(line):
+        return "json"
+    if "\0" in line[:512] and not line.strip("\0")[:512].isprintable():
+        raise Unusable(f"{source.name} is not text. outlen reads CSV, TSV, JSON, JSONL and Parquet.")
+    if source.suffix in SUFFIXES or (len(line) < PIECE and (need_lengths or source.options.columns)):
+        return "csv"
+    header = find_header(source)  # Excel saves "Unicode Text" as a table named .txt
+    is_table = header and header.plan.has_prompt and "output_tokens" in header.plan.fields
+    return (
+        "csv" if is_table or (header and header.line == 1 and header.plan.has_prompt and header.names[1:]) else "text"
+    )
+
+
+def _looks_like_json(line: str) -> bool:
+    text = line.strip()
+    if text in ("[", "{") or text.startswith('[{"') or (text.startswith('{"') and len(line) >= PIECE):
+        return True
+    with suppress(ValueError):
+        return isinstance(loads(text), dict)
+    return False
+
+
+def _parquet_rows(source: Source) -> Iterator[tuple[int, Any]]:
+    with needs_extra("import"):
+        import pyarrow
+        import pyarrow.parquet
+
+    source.unit = "row"
+    with ExitStack() as stack:
+        file: IO[bytes] | None = stack.enter_context(source.path.open("rb")) if source.path.is_file() else None
+        if not file or file.read(4) != source.start[:4]:  # Parquet must seek, which gzip and pipes cannot
+            file = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(source.binary, file)
+        try:
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=PIECE, pre_buffer=False)
+            number = 0
+            for batch in table.iter_batches(batch_size=256, use_threads=False):
+                # Python has no nanosecond times.
+                columns = {
+                    name: column.cast(pyarrow.timestamp("us"), safe=False)
+                    if pyarrow.types.is_timestamp(column.type)
+                    else column
+                    for name, column in zip(batch.schema.names, batch.columns, strict=True)
+                }
+                for index, row in enumerate(pyarrow.RecordBatch.from_pydict(columns).to_pylist()):
+                    number += 1
+                    if batch.nbytes > limits.MAX_RECORD and batch.slice(index, 1).nbytes > limits.MAX_RECORD:
+                        raise OutlenError(
+                            f"{source.name}: row {number} is over the limit of {limits.MAX_RECORD:,} bytes."
+                        )
+                    yield number, row
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            raise OutlenError(
+                f"{source.name} is not a whole Parquet file ({error}). Copy or export it again."
+            ) from None

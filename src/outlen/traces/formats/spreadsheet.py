@@ -1,0 +1,43 @@
+"""Traces as CSV that a spreadsheet shows as it is, and that reads back the same."""
+
+import csv
+import io
+import re
+from typing import Any
+
+from outlen.traces.formats import as_dict
+from outlen.traces.formats.values import embedded
+from outlen.traces.jsontext import dumps
+from outlen.traces.record import FIELDS, FORMAT_VERSION, Trace
+
+_COLUMNS = ("format_version", *FIELDS, "extra")
+# The byte-order mark tells Excel that this is UTF-8.
+HEADER = ("\ufeff" + ",".join(_COLUMNS) + "\r\n").encode()
+
+# What a spreadsheet would run as a formula or turn into a number, a date or a flag; and our own escape.
+_NOT_TEXT = re.compile(
+    r"['\t\r\n\ufeff]|\s*+(?:[=+@＝＋－＠-]|#[A-Z]|(?:true|false)\s*$|[$€£(.]*+[0-9][0-9\s.,/:%)eapm+-]*+$)",
+    re.IGNORECASE,
+)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bool | tuple | dict):
+        return dumps(value).decode()
+    if isinstance(value, str) and (not value or _NOT_TEXT.match(value)):
+        return "'" + value
+    return value
+
+
+def encode(trace: Trace) -> bytes:
+    line = io.StringIO()
+    # All text is quoted, so a spreadsheet that splits on semicolons or tabs finds no cell boundary inside it.
+    writer = csv.writer(line, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow([FORMAT_VERSION, *(_cell(getattr(trace, name)) for name in _COLUMNS[1:])])
+    return line.getvalue().encode("utf-8", "replace")
+
+
+def decode(cells: dict[str, str]) -> dict[str, Any]:
+    """Undo `encode`, for a row that has a `format_version`."""
+    row = {name: cell.removeprefix("'") for name, cell in cells.items() if cell}
+    return as_dict(embedded(row.pop("extra", None))) | row
