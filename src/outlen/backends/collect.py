@@ -76,7 +76,7 @@ async def collect(
     """`advanced` is called when the first request is about to go, and after each trace."""
     async with open_session(address) as session:
         backend = await discover(session, address, settings.model)
-        jobs = make_jobs(rows, backend, settings.system, settings.max_tokens)
+        jobs = make_jobs(rows, backend.model, settings.system, settings.max_tokens)
         left = remaining(jobs, settings.samples, _replayed(settings.earlier), settings.domain)
         outcome.server, outcome.model = backend.server, backend.model
         outcome.total = len(jobs) * settings.samples
@@ -86,7 +86,7 @@ async def collect(
         if outcome.resumed:
             notify(f"Resuming: {outcome.resumed:,} of {outcome.total:,} answers are already there.")
         notify(f"Warming up {backend.describe()}.")
-        await warm_up(session, backend, settings.timeout_s, settings.retries, notify)
+        backend = await warm_up(session, backend, settings.timeout_s, settings.retries, notify)
         with TraceWriter(settings.out) as writer:
 
             def record(trace: Trace) -> None:

@@ -12,6 +12,7 @@ from outlen.backends.address import Address
 from outlen.backends.client import describe_failure
 from outlen.backends.protocols import OLLAMA_CHAT, OPENAI_CHAT, Protocol
 from outlen.errors import OutlenError, UsageError
+from outlen.traces.messages import content_text
 
 _PROBE_TIMEOUT_S = 20
 _PROBE_BYTES = 8 * 2**20
@@ -28,6 +29,8 @@ class Backend:
     chat_url: str
     model: str
     listed: tuple[str, ...]  # the models that the server says it has
+    cap_field: str = "max_tokens"  # the name that local servers obey
+    ask_usage: bool = True
 
     def describe(self) -> str:
         return f"{self.model} on {' '.join(filter(None, (self.server, self.version)))} at {self.address.url}"
@@ -44,11 +47,13 @@ class Backend:
         request: dict[str, Any] = {"model": self.model, "messages": list(messages), "stream": True}
         seeded = {} if seed is None else {"seed": seed}
         if self.protocol is OLLAMA_CHAT:
+            request["messages"] = [_for_ollama(message) for message in messages]
             # Without `truncate`, Ollama silently answers what is left of a prompt that is too long.
             request |= {"options": {"num_predict": max_tokens, **seeded}, "truncate": False}
             return request if thinking is None else request | {"think": thinking}
-        cap = "max_completion_tokens" if self.address.is_openai else "max_tokens"
-        request |= {cap: max_tokens, "stream_options": {"include_usage": True}, **seeded}
+        request |= {self.cap_field: max_tokens, **seeded}
+        if self.ask_usage:
+            request["stream_options"] = {"include_usage": True}
         if thinking is not None and self.server in _OWNERS.values():
             request["chat_template_kwargs"] = {"enable_thinking": thinking}
         return request
@@ -56,6 +61,12 @@ class Backend:
     def model_advice(self) -> str:
         pull = f", or run: ollama pull {self.model}" if self.protocol is OLLAMA_CHAT else "."
         return f"Pass --model with one of {_some(self.listed)}{pull}" if self.listed else f"Check --model{pull}"
+
+
+def _for_ollama(message: Mapping[str, Any]) -> dict[str, Any]:
+    """The native API refuses OpenAI's content parts, and tool arguments that are a string."""
+    role = message.get("role")
+    return {"role": "system" if role == "developer" else role, "content": content_text(message.get("content"))}
 
 
 async def discover(session: aiohttp.ClientSession, address: Address, model: str | None) -> Backend:
@@ -93,7 +104,8 @@ async def discover(session: aiohttp.ClientSession, address: Address, model: str 
         version = next(iter(_strings([(await _probe(session, root, route))[1]], key)), None)
     server = _OWNERS.get(owner, "an OpenAI-compatible server")
     chat_url = f"{url}{prefix}/chat/completions"
-    return Backend(address, server, version, OPENAI_CHAT, chat_url, _choose(model, names, url), names)
+    cap_field = "max_completion_tokens" if address.is_openai else "max_tokens"
+    return Backend(address, server, version, OPENAI_CHAT, chat_url, _choose(model, names, url), names, cap_field)
 
 
 def refusal(address: Address, status: int | None) -> str | None:

@@ -24,7 +24,9 @@ KEY_FIELD = "replay_key"
 
 @dataclass(frozen=True)
 class Job:
-    request: dict[str, Any]
+    messages: list[dict[str, Any]]
+    max_tokens: int
+    thinking: bool | None
     key: str  # equal for requests whose answers are samples of the same thing
     group: str | None
 
@@ -41,14 +43,14 @@ def row_messages(row: PromptRow, system: str | None = None) -> list[dict[str, An
     return [{"role": "system", "content": system}, *rest] if system else rest
 
 
-def make_jobs(rows: Iterable[PromptRow], backend: Backend, system: str | None, max_tokens: int | None) -> list[Job]:
+def make_jobs(rows: Iterable[PromptRow], model: str, system: str | None, max_tokens: int | None) -> list[Job]:
     jobs = []
     for row in rows:
         messages, cap = row_messages(row, system), max_tokens or row.max_tokens or DEFAULT_MAX_TOKENS
         # Stored in traces, so its recipe must never change. The address is left out: servers move.
-        identity = json.dumps([backend.model, messages, cap, row.thinking], sort_keys=True).encode()
+        identity = json.dumps([model, messages, cap, row.thinking], sort_keys=True).encode()
         key = hashlib.blake2b(identity, digest_size=12).hexdigest()
-        jobs.append(Job(backend.chat_request(messages, cap, thinking=row.thinking), key, row.group))
+        jobs.append(Job(messages, cap, row.thinking, key, row.group))
     return jobs
 
 
@@ -90,11 +92,12 @@ async def replay(
     async def work(queue: Iterator[Job]) -> None:
         nonlocal failures
         for job in queue:
-            exchange = await send_with_retries(session, backend, job.request, timeout_s, retries, notify)
+            request = backend.chat_request(job.messages, job.max_tokens, thinking=job.thinking)
+            exchange = await send_with_retries(session, backend, request, timeout_s, retries, notify)
             error = exchange.reply.error and backend.address.scrub(exchange.reply.error)
             trace = make_trace(
                 backend.protocol,
-                job.request,
+                request,
                 exchange.reply,
                 time=exchange.time,
                 origin="replay",

@@ -41,6 +41,7 @@ class Reply:
     text: str = ""  # the answer without its reasoning, up to MAX_TEXT_CHARS
     thinking: bool = False  # whether any reasoning was seen
     several: bool = False  # several choices, whose count describes none of them reliably
+    streamed: bool = True  # some servers answer in one piece whatever they were asked
     queue_ms: float | None = None
     load_ms: float | None = None
     prefill_ms: float | None = None
@@ -94,6 +95,7 @@ class ReplyParser:
             text="".join(tally.text),
             thinking=tally.thinking,
             several=tally.several,
+            streamed=self._streamed(),
             # Ollama's total includes the wait for a slot, and its three parts do not.
             queue_ms=max(0.0, times["total"] - sum(filter(None, parts))) if "total" in times else None,
             load_ms=parts[0],
@@ -125,11 +127,14 @@ class ReplyParser:
             return "the reply ended without a finish reason: the model crashed, or was stopped for repeating itself"
         return "the reply holds no answer that outlen can read"
 
+    def _streamed(self) -> bool:
+        return self._framer.events or self._events > 1 or (self._dialect == "ollama" and not self._tally.closed)
+
     def _count(self, finished: bool) -> tuple[int | None, str | None]:
         tally = self._tally
         if tally.output_tokens is not None:
             return tally.output_tokens, tally.count_source
-        if self._events < 2 or not tally.outputs:
+        if not (self._streamed() and tally.outputs):
             return None, None
         # A chunk is usually one token, and never less. Servers that batch tokens show it in the chunks' size.
         by_size = tally.output_chars // _CHARS_PER_TOKEN
@@ -160,7 +165,7 @@ def make_trace(protocol: Protocol, request: Mapping[str, Any], reply: Reply, **f
         **{name: getattr(reply, name) for name in ("queue_ms", "load_ms", "prefill_ms", "generation_ms")},
         **fields,
     }
-    if not is_streamed(protocol, request):
+    if not (is_streamed(protocol, request) and reply.streamed):
         values["ttft_ms"] = None
     for name, value in values.items():
         if isinstance(value, float):

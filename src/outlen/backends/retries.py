@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import aiohttp
@@ -58,15 +59,26 @@ def check_fatal(backend: Backend, exchange: Exchange) -> None:
 
 async def warm_up(
     session: aiohttp.ClientSession, backend: Backend, timeout_s: float, retries: int, notify: Notify
-) -> None:
-    """Load the model, so that no measured request pays for that, and prove that it is the one that answers."""
-    request = backend.chat_request([{"role": "user", "content": "Hello"}], max_tokens=2)
+) -> Backend:
+    """Load the model, so that no measured request pays for that, and prove that it is the one that answers.
+
+    Returns the backend, changed to leave out any request field that the server refused.
+    """
+    request = backend.chat_request([{"role": "user", "content": "Hello"}], max_tokens=8)
     exchange = await send_with_retries(session, backend, request, timeout_s, retries, notify)
     check_fatal(backend, exchange)
     reply = exchange.reply
+    if exchange.http_status in (400, 422) and reply.error:
+        changed = replace(
+            backend,
+            ask_usage=backend.ask_usage and "stream_options" not in reply.error,
+            cap_field="max_completion_tokens" if "max_completion_tokens" in reply.error else backend.cap_field,
+        )
+        if changed != backend:
+            return await warm_up(session, changed, timeout_s, retries, notify)
     if exchange.timed_out and reply.status == "error":
         raise OutlenError(f"{backend.describe()} gave {reply.error}. If it is busy or slow to load, raise --timeout.")
-    if reply.status == "error" and exchange.http_status != 200:
+    if reply.status == "error":
         advice = "See the server's log." if backend.model in backend.listed else backend.model_advice()
         raise OutlenError(backend.address.scrub(f"{backend.describe()} failed a warm-up ({reply.error}). {advice}"))
     # llama-server and LM Studio answer to any name with whatever they have loaded.
@@ -75,3 +87,4 @@ async def warm_up(
             f"{backend.address.url} has no model {backend.model!r}, and answered with {reply.model!r}. "
             + backend.model_advice()
         )
+    return backend

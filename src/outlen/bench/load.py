@@ -151,9 +151,9 @@ async def load_test(
 ) -> None:
     """The same requests twice: one at a time, then overlapping."""
     async with open_session(address) as session:
-        backend = run.backend = await discover(session, address, plan.model)
+        backend = await discover(session, address, plan.model)
         notify(f"Warming up {backend.describe()}.")
-        await warm_up(session, backend, plan.timeout_s, RETRIES, notify)
+        backend = run.backend = await warm_up(session, backend, plan.timeout_s, RETRIES, notify)
         run.rows = draw(rows, plan.requests, plan.seed)
 
         def requests() -> list[dict[str, Any]]:

@@ -26,7 +26,7 @@ def plot_timeline(phases: Mapping[str, Any], title: str, path: Path) -> None:
         axes.hlines(rows, firsts, ends, colors=[_COLOURS[request["class"]] for request in requests], linewidth=width)
         lost = [request for request in requests if request["status"] != "ok"]
         axes.plot([r["end_s"] for r in lost], [r["index"] + 1 for r in lost], "x", color=_UNFINISHED)
-        axes.set_ylim(len(rows) + 1, 0)
+        axes.set_ylim(len(rows) + 0.6, 0.4)
         axes.yaxis.get_major_locator().set_params(integer=True)
         axes.set_ylabel("request")
         axes.set_title(name, loc="left")

@@ -156,7 +156,7 @@ async def sweep(
     async with open_session(address) as session:
         backend = await discover(session, address, plan.model)
         notify(f"Warming up {backend.describe()}.")
-        await warm_up(session, backend, plan.timeout_s, RETRIES, notify)
+        backend = await warm_up(session, backend, plan.timeout_s, RETRIES, notify)
 
         async def measure(concurrency: int) -> Level:
             level, seen = await measure_level(session, backend, rows, plan, concurrency)
@@ -186,12 +186,14 @@ async def sweep(
 
 def verdict(levels: Sequence[Level], found: int) -> dict[str, Any]:
     """`levels` is in order of concurrency."""
-    beyond = [level for level in levels if level.concurrency > found]
     bound = [level for level in levels if level.client_bound]
     warnings = []
-    if not beyond:
+    # A level just past the knee would look flat on any curve.
+    flat = any(not level.failed and level.concurrency >= 1.5 * found for level in levels)
+    failing = next((level for level in levels if level.failed), None)
+    if not (flat or failing):
         warnings.append(f"Throughput had not levelled off at {found}. Raise --max-concurrency to find the knee.")
-    if failing := next((level for level in levels if level.failed), None):
+    if failing:
         warnings.append(f"Requests failed at {failing.concurrency} at once: {failing.error}")
     if bound:
         warnings.append(
@@ -202,7 +204,7 @@ def verdict(levels: Sequence[Level], found: int) -> dict[str, Any]:
         )
     return {
         "slots": found,
-        "levelled_off": any(not level.failed for level in beyond),
+        "levelled_off": flat,
         "client_bound": bool(bound),
         "warnings": warnings,
     }

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from outlen.cli.collect import BackendUrl, Llm, Timeout, progress, read_rows
+from outlen.cli.collect import BackendUrl, Llm, Timeout, finite, progress, read_rows
 from outlen.cli.common import Json, note, out, print_json, printable, warn
 from outlen.cli.traces import reads_prompts
 from outlen.errors import OutlenError, UsageError, needs_extra
@@ -35,11 +35,13 @@ def load_command(
     arrivals: Annotated[
         str | None, typer.Option(metavar="burst|poisson", help="Default: burst, or poisson with --rate or --load.")
     ] = None,
-    rate: Annotated[float | None, typer.Option(metavar="R", min=1e-6, help="Poisson arrivals a second.")] = None,
+    rate: Annotated[
+        float | None, typer.Option(metavar="R", min=1e-6, callback=finite, help="Poisson arrivals a second.")
+    ] = None,
     load: Annotated[
         float | None,
         typer.Option(
-            metavar="L", min=1e-6, help="The Poisson rate, as a share of the one-at-a-time rate. Default: 0.8."
+            metavar="L", min=1e-6, callback=finite, help="Or as a share of the one-at-a-time rate. Default: 0.8."
         ),
     ] = None,
     max_tokens: MaxTokens = 1024,
@@ -150,7 +152,9 @@ def sweep_command(
     prompts: Prompts = "recipes",
     model: Llm = None,
     max_concurrency: Annotated[int, typer.Option(metavar="N", min=1, help="The most requests at once to try.")] = 64,
-    seconds: Annotated[float, typer.Option(metavar="S", min=0, max=86400, help="The least time at each level.")] = 20,
+    seconds: Annotated[
+        float, typer.Option(metavar="S", min=0, callback=finite, help="The least time at each level.")
+    ] = 20,
     max_tokens: MaxTokens = 64,
     timeout: Timeout = 600,
     seed: Seed = 0,

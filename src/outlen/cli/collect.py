@@ -1,5 +1,6 @@
 """`outlen collect-traces`."""
 
+import math
 import shlex
 import time
 from collections.abc import Callable, Iterator
@@ -19,9 +20,19 @@ if TYPE_CHECKING:
     from outlen.backends.collect import Outcome, Settings
     from outlen.traces.read import PromptRow
 
+
+def finite(value: float | None) -> float | None:
+    """Range checks let 'nan' through."""
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter("give an ordinary number.")
+    return value
+
+
 BackendUrl = Annotated[str, typer.Option("--backend", metavar="URL", help="Ollama, or an OpenAI-compatible server.")]
 Llm = Annotated[str | None, typer.Option("--model", metavar="M", help="The LLM. Default: the backend's only one.")]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0.001, help="The longest that one request may take.")]
+Timeout = Annotated[
+    float, typer.Option(metavar="SECONDS", min=0.001, callback=finite, help="The limit for each request.")
+]
 
 _REPLAY_ONLY = ("model", "system", "max_tokens", "samples", "concurrency", "timeout", "retries")
 _LISTEN_ONLY = ("allow_host", "retain")
