@@ -87,14 +87,17 @@ def tables() -> str:
     class_of = {char: number for number, group in enumerate(groups) for char in group}
     bucket_of = dict(zip(KEYWORDS, map(int, BUCKETS), strict=True))
 
+    def bits(members: Sequence[Keyword], half: Sequence[Keyword]) -> str:
+        return hex(sum(1 << i for i, k in enumerate(half) if k in members))
+
     def key_set(members: Iterable[Keyword]) -> str:
-        chosen = set(members)
-        words = (sum(1 << i for i, k in enumerate(half) if k in chosen) for half in (ON_LOWERED, ON_ORIGINAL))
-        return "{" + ",".join(f"{word:#x}" if word else "0" for word in words) + "}"
+        chosen = list(members)
+        return f"{{{bits(chosen, ON_LOWERED)},{bits(chosen, ON_ORIGINAL)}}}"
 
     allowed = [
         [[k for k in KEYWORDS if not window(k)[place].isdisjoint(group)] for group in groups] for place in range(WINDOW)
     ]
+    assert ON_LOWERED[0].pattern == " and "  # ol19_try_and
     # The kernel finds U+0130 and U+212A apart from the filter, and only beside an ASCII letter.
     folded = [(i, k.pattern) for i, k in enumerate(ON_LOWERED)]
     assert not any(a + b in pattern for _, pattern in folded for a in "ik" for b in "ik")
@@ -113,7 +116,8 @@ def tables() -> str:
                 "uint8_t ol19_buckets_at[8][16]",
                 [[sum({1 << bucket_of[k] for k in cell}) for cell in row] for row in allowed],
             ),
-            _matrix("ol19_set ol19_keywords_at[8][16]", [[key_set(cell) for cell in row] for row in allowed]),
+            _matrix("uint64_t ol19_lowered_at[8][16]", [[bits(cell, ON_LOWERED) for cell in row] for row in allowed]),
+            _matrix("uint64_t ol19_original_at[8][16]", [[bits(cell, ON_ORIGINAL) for cell in row] for row in allowed]),
             _array(
                 "uint8_t ol19_foldable[][2]",
                 (f"{{{i},{at}}}" for i, pattern in folded for at, char in enumerate(pattern) if char in "ik"),

@@ -45,6 +45,7 @@ static inline const char *outlen_lexical19_path(void);
 /* ---- Tables ---- */
 
 enum { OL19_CLAUSE, OL19_CODE, OL19_FORMAT, OL19_PHRASE, OL19_VERB };
+enum { OL19_VERB_OTHER = OUTLEN_LEXICAL19_COUNT - 1 };
 
 typedef struct {
     char pattern[16];
@@ -82,19 +83,19 @@ static const ol19_keyword ol19_keywords[] = {
     {"why",OL19_VERB,16},
 };
 static const ol19_set ol19_settles[] = {
-    {0,0}, {0,0}, {0,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0},
-    {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0},
-    {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0},
-    {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0},
-    {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0},
-    {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0xffffffff8,0}, {0x1ff000000000,0}, {0x1ff000000000,0},
-    {0x1ff000000000,0}, {0x1ff000000000,0}, {0x1ff000000000,0}, {0x1ff000000000,0}, {0x1ff000000000,0},
-    {0x1ff000000000,0}, {0x1ff000000000,0}, {0,0x1fff}, {0,0x1fff}, {0,0x1fff}, {0,0x1fff}, {0,0x1fff}, {0,0x1fff},
-    {0,0x1fff}, {0,0x1fff}, {0,0x1fff}, {0,0x1fff}, {0,0x1fff}, {0,0x1fff}, {0,0x1fff}, {0,0x3ffffe000},
-    {0,0x3ffffe000}, {0,0x3ffff8000}, {0,0x3ffff0000}, {0,0x3ffff0000}, {0,0x3fffc0000}, {0,0x3fffc0000},
-    {0,0x3fff00000}, {0,0x3fff00000}, {0,0x3ffc00000}, {0,0x3ff800000}, {0,0x3ff000000}, {0,0x3fe000000},
-    {0,0x3fc000000}, {0,0x3f8000000}, {0,0x3f8000000}, {0,0x3e0000000}, {0,0x3e0000000}, {0,0x380000000},
-    {0,0x300000000}, {0,0x200000000},
+    {0x0,0x0}, {0x0,0x0}, {0x0,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0},
+    {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0},
+    {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0},
+    {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0},
+    {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0},
+    {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0xffffffff8,0x0}, {0x1ff000000000,0x0},
+    {0x1ff000000000,0x0}, {0x1ff000000000,0x0}, {0x1ff000000000,0x0}, {0x1ff000000000,0x0}, {0x1ff000000000,0x0},
+    {0x1ff000000000,0x0}, {0x1ff000000000,0x0}, {0x1ff000000000,0x0}, {0x0,0x1fff}, {0x0,0x1fff}, {0x0,0x1fff},
+    {0x0,0x1fff}, {0x0,0x1fff}, {0x0,0x1fff}, {0x0,0x1fff}, {0x0,0x1fff}, {0x0,0x1fff}, {0x0,0x1fff}, {0x0,0x1fff},
+    {0x0,0x1fff}, {0x0,0x1fff}, {0x0,0x3ffffe000}, {0x0,0x3ffffe000}, {0x0,0x3ffff8000}, {0x0,0x3ffff0000},
+    {0x0,0x3ffff0000}, {0x0,0x3fffc0000}, {0x0,0x3fffc0000}, {0x0,0x3fff00000}, {0x0,0x3fff00000}, {0x0,0x3ffc00000},
+    {0x0,0x3ff800000}, {0x0,0x3ff000000}, {0x0,0x3fe000000}, {0x0,0x3fc000000}, {0x0,0x3f8000000}, {0x0,0x3f8000000},
+    {0x0,0x3e0000000}, {0x0,0x3e0000000}, {0x0,0x380000000}, {0x0,0x300000000}, {0x0,0x200000000},
 };
 static const ol19_set ol19_in_bucket[8] = {
     {0x160100200110,0x18000300}, {0x10002008,0xe4000000}, {0x468001,0x10000004f}, {0x9c000000400,0x36000},
@@ -116,37 +117,42 @@ static const uint8_t ol19_buckets_at[8][16] = {
     {182, 183, 238, 230, 166, 230, 175, 166, 239, 231, 167, 182, 166, 247, 191, 166},
     {190, 254, 191, 190, 254, 255, 255, 190, 190, 254, 254, 191, 190, 254, 190, 255},
 };
-static const ol19_set ol19_keywords_at[8][16] = {
-    {{0x1fffffffffff,0x3ffffffff}, {0x1ff000000000,0}, {0x1ff000000000,0}, {0x1ff000000000,0}, {0x1ff000000000,0},
-     {0x1ff000000000,0}, {0x1ff000000000,0}, {0x1ff000000000,0}, {0x1ff000000000,0}, {0x1ff000000000,0},
-     {0x1ff000000000,0}, {0x1ff000000000,0}, {0x1ff000000000,0}, {0x1ff000000000,0}, {0x1ff000000000,0},
-     {0x1ff000000000,0}},
-    {{0,0}, {0x80080220411,0}, {0x4400000006,0x80}, {0x10a000048,0x30100}, {0x40000820,0x2fc800000},
-     {0x10220000000,0x8000}, {0x191000,0x1300000}, {0x4404000,0x100000000}, {0x2200,0x40000f}, {0x1000008000,0x2000000},
-     {0x40810800000,0x40}, {0x20000000000,0x1000}, {0x100,0}, {0x108000040080,0x6200}, {0x2001000000,0xc0c00}, {0,0x30}},
-    {{0,0}, {0x2002004000,0}, {0x2200,0x400000}, {0x40000080,0}, {0,0}, {0x991824,0x79b00000}, {0x20000100,0x40c8080},
-     {0,0x280000200}, {0x1400000000,0x2000000}, {0x80000440,0xc00}, {0x10200240001,0x103f}, {0x80110008008,0x100030140},
-     {0x20000,0}, {0x8000000,0}, {0x108004000000,0}, {0x64801400012,0x6000}},
-    {{0,0x84f}, {0xc0101060,0xe10c0000}, {0x42104000800,0x836000}, {0x10004,0}, {0x610000009,0x100000430},
-     {0x8800400000,0x1000}, {0x180000a84480,0}, {0x2000000,0}, {0x20000,0x4000080}, {0x4000040000,0}, {0x10,0x300100},
-     {0x8100,0x200}, {0x21002200,0x408000}, {0x1008000000,0x1a000000}, {0x20000000002,0}, {0x10000000000,0x200000000}},
-    {{0x8460023,0x30000104f}, {0x2001004,0x1000000}, {0xd0000000000,0x6040}, {0x100010,0x18000100}, {0x400000000,0x800},
-     {0x11080008,0x3000b0}, {0x820000100,0x600}, {0,0}, {0x4080,0x60000000}, {0x26004000200,0x408000},
-     {0x40000000,0xc0000}, {0x2400,0}, {0x8300008000,0x30000}, {0x80000040,0}, {0x1000800000,0x86000000},
-     {0x100000210800,0x800000}},
-    {{0x901c46802b,0x38200044f}, {0x81008464023,0x30003e0cf}, {0x1008460023,0x30000004f}, {0x101008c61023,0x30100004f},
-     {0x1008460023,0x30000004f}, {0x570a8460223,0x30440004f}, {0x10484f2d23,0x318b0087f}, {0x1008460023,0x30000004f},
-     {0x21008460023,0x30000014f}, {0x1408660023,0x30000104f}, {0x1008460023,0x36000004f}, {0x1308460023,0x30000004f},
-     {0x10084600a3,0x30000004f}, {0x100b460063,0x3000c004f}, {0x1008560033,0x30000024f}, {0x1808460027,0x30000004f}},
-    {{0x389c5e886b,0x386800c7f}, {0x301c66812b,0x38230044f}, {0xb01c46c22b,0x38240044f}, {0x301f46802b,0x38200044f},
-     {0x301c46802b,0x38200044f}, {0x341c46802b,0x3a200044f}, {0x5301c46802b,0x38203644f}, {0x301c46802b,0x38200044f},
-     {0x321c46843b,0x3da00944f}, {0x301c46802b,0x3820c06cf}, {0x2311c46802b,0x38200044f}, {0x305c46802b,0x38200044f},
-     {0x301c46802b,0x38200044f}, {0x303cc7802f,0x38200054f}, {0x18701c46b0ab,0x38300044f}, {0x301c46802b,0x38200044f}},
-    {{0x878dcdea8eb,0x3a6800c7f}, {0x9789c5e886b,0x3868c0c4f}, {0x8789c5e896b,0x39e800c4f}, {0x8789c5e886b,0x386800c4f},
-     {0x87c9c5e886b,0x386800c4f}, {0xe799c5e8a6f,0x386c10d4f}, {0x8789f7e886b,0x386800c4f}, {0x8789c5e886b,0x386800c4f},
-     {0x8789c5f886b,0x386826c4f}, {0x8789c5ec86b,0x386800c4f}, {0x87a9c5e886b,0x3c6809c4f}, {0x8789c5e987b,0x387800c4f},
-     {0x8789c5e886b,0x386800c4f}, {0x878bc5e886b,0x386800c4f}, {0x8789c5e8c6b,0x386b00c4f},
-     {0x18f89c5e886b,0x386800ecf}},
+static const uint64_t ol19_lowered_at[8][16] = {
+    {0x1fffffffffff, 0x1ff000000000, 0x1ff000000000, 0x1ff000000000, 0x1ff000000000, 0x1ff000000000, 0x1ff000000000,
+     0x1ff000000000, 0x1ff000000000, 0x1ff000000000, 0x1ff000000000, 0x1ff000000000, 0x1ff000000000, 0x1ff000000000,
+     0x1ff000000000, 0x1ff000000000},
+    {0x0, 0x80080220411, 0x4400000006, 0x10a000048, 0x40000820, 0x10220000000, 0x191000, 0x4404000, 0x2200,
+     0x1000008000, 0x40810800000, 0x20000000000, 0x100, 0x108000040080, 0x2001000000, 0x0},
+    {0x0, 0x2002004000, 0x2200, 0x40000080, 0x0, 0x991824, 0x20000100, 0x0, 0x1400000000, 0x80000440, 0x10200240001,
+     0x80110008008, 0x20000, 0x8000000, 0x108004000000, 0x64801400012},
+    {0x0, 0xc0101060, 0x42104000800, 0x10004, 0x610000009, 0x8800400000, 0x180000a84480, 0x2000000, 0x20000,
+     0x4000040000, 0x10, 0x8100, 0x21002200, 0x1008000000, 0x20000000002, 0x10000000000},
+    {0x8460023, 0x2001004, 0xd0000000000, 0x100010, 0x400000000, 0x11080008, 0x820000100, 0x0, 0x4080, 0x26004000200,
+     0x40000000, 0x2400, 0x8300008000, 0x80000040, 0x1000800000, 0x100000210800},
+    {0x901c46802b, 0x81008464023, 0x1008460023, 0x101008c61023, 0x1008460023, 0x570a8460223, 0x10484f2d23, 0x1008460023,
+     0x21008460023, 0x1408660023, 0x1008460023, 0x1308460023, 0x10084600a3, 0x100b460063, 0x1008560033, 0x1808460027},
+    {0x389c5e886b, 0x301c66812b, 0xb01c46c22b, 0x301f46802b, 0x301c46802b, 0x341c46802b, 0x5301c46802b, 0x301c46802b,
+     0x321c46843b, 0x301c46802b, 0x2311c46802b, 0x305c46802b, 0x301c46802b, 0x303cc7802f, 0x18701c46b0ab, 0x301c46802b},
+    {0x878dcdea8eb, 0x9789c5e886b, 0x8789c5e896b, 0x8789c5e886b, 0x87c9c5e886b, 0xe799c5e8a6f, 0x8789f7e886b,
+     0x8789c5e886b, 0x8789c5f886b, 0x8789c5ec86b, 0x87a9c5e886b, 0x8789c5e987b, 0x8789c5e886b, 0x878bc5e886b,
+     0x8789c5e8c6b, 0x18f89c5e886b},
+};
+static const uint64_t ol19_original_at[8][16] = {
+    {0x3ffffffff, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0},
+    {0x0, 0x0, 0x80, 0x30100, 0x2fc800000, 0x8000, 0x1300000, 0x100000000, 0x40000f, 0x2000000, 0x40, 0x1000, 0x0,
+     0x6200, 0xc0c00, 0x30},
+    {0x0, 0x0, 0x400000, 0x0, 0x0, 0x79b00000, 0x40c8080, 0x280000200, 0x2000000, 0xc00, 0x103f, 0x100030140, 0x0, 0x0,
+     0x0, 0x6000},
+    {0x84f, 0xe10c0000, 0x836000, 0x0, 0x100000430, 0x1000, 0x0, 0x0, 0x4000080, 0x0, 0x300100, 0x200, 0x408000,
+     0x1a000000, 0x0, 0x200000000},
+    {0x30000104f, 0x1000000, 0x6040, 0x18000100, 0x800, 0x3000b0, 0x600, 0x0, 0x60000000, 0x408000, 0xc0000, 0x0,
+     0x30000, 0x0, 0x86000000, 0x800000},
+    {0x38200044f, 0x30003e0cf, 0x30000004f, 0x30100004f, 0x30000004f, 0x30440004f, 0x318b0087f, 0x30000004f,
+     0x30000014f, 0x30000104f, 0x36000004f, 0x30000004f, 0x30000004f, 0x3000c004f, 0x30000024f, 0x30000004f},
+    {0x386800c7f, 0x38230044f, 0x38240044f, 0x38200044f, 0x38200044f, 0x3a200044f, 0x38203644f, 0x38200044f,
+     0x3da00944f, 0x3820c06cf, 0x38200044f, 0x38200044f, 0x38200044f, 0x38200054f, 0x38300044f, 0x38200044f},
+    {0x3a6800c7f, 0x3868c0c4f, 0x39e800c4f, 0x386800c4f, 0x386800c4f, 0x386c10d4f, 0x386800c4f, 0x386800c4f,
+     0x386826c4f, 0x386800c4f, 0x3c6809c4f, 0x387800c4f, 0x386800c4f, 0x386800c4f, 0x386b00c4f, 0x386800ecf},
 };
 static const uint8_t ol19_foldable[][2] = {
     {4,5}, {7,3}, {9,0}, {10,5}, {13,0}, {14,3}, {16,6}, {17,2}, {24,7}, {25,7}, {31,4}, {33,5}, {34,1}, {36,1}, {41,4},
@@ -339,6 +345,7 @@ static inline uint32_t ol19_previous(const ol19_state *s, size_t *at) {
     return OL19_REPLACEMENT;
 }
 
+OL19_INLINE uint32_t ol19_lower(uint32_t c) { return c | (uint32_t)(c - 'A' < 26) << 5; }
 OL19_INLINE int ol19_is_letter(uint32_t c) { return (c | 0x20) - 'a' < 26; }
 OL19_INLINE int ol19_is_digit(uint32_t c) { return c - '0' < 10; }
 OL19_INLINE int ol19_is_word(uint32_t c) { return ol19_is_letter(c) || ol19_is_digit(c) || c == '_'; }
@@ -369,11 +376,21 @@ static inline int ol19_is_white_space(uint32_t c) {
 static inline size_t ol19_match_lowered(const ol19_state *s, const char *pattern, size_t at) {
     for (; *pattern; pattern++) {
         uint32_t c = ol19_next(s, &at);
-        c |= (uint32_t)(c - 'A' < 26) << 5;
-        if (c != (uint8_t)*pattern && !(c == OL19_DOTTED_I && *pattern == 'i') && !(c == OL19_KELVIN && *pattern == 'k'))
-            return 0;
+        c = c == OL19_DOTTED_I ? 'i' : c == OL19_KELVIN ? 'k' : ol19_lower(c);
+        if (c != (uint8_t)*pattern) return 0;
     }
     return at;
+}
+
+/* " and " is most of all that is ever found, so it is counted without a loop or a call. */
+OL19_INLINE void ol19_try_and(ol19_state *s, size_t at, int encoding) {
+    const uint32_t differs = (ol19_unit_as(s, at - 1, encoding) ^ ' ') | (ol19_unit_as(s, at + 3, encoding) ^ ' ') |
+                             ((ol19_unit_as(s, at, encoding) | 0x20) ^ 'a') |
+                             ((ol19_unit_as(s, at + 1, encoding) | 0x20) ^ 'n') |
+                             ((ol19_unit_as(s, at + 2, encoding) | 0x20) ^ 'd');
+    if (differs || at <= s->clause_end[0]) return;
+    s->clause_end[0] = at + 4;
+    s->clauses++;
 }
 
 /* Whether a verb or phrase starts at `at`, between ASCII boundaries. In a pattern, _ is one or more spaces, # is one or
@@ -387,7 +404,7 @@ static inline int ol19_match(const ol19_state *s, const char *pattern, size_t at
         if (*pattern == '_') while (ol19_is_space(ol19_unit(s, at))) at++;
         else if (*pattern == '#') while (ol19_is_digit(ol19_unit(s, at))) at++;
         else if (*pattern == '~') at += ol19_is_space(c) || c == '-';
-        else at += (c | (uint32_t)(c - 'A' < 26) << 5) == (uint8_t)*pattern;
+        else at += ol19_lower(c) == (uint8_t)*pattern;
         if (at == from) return 0;
     }
     return !ol19_is_word(ol19_unit(s, at));
@@ -436,21 +453,31 @@ OL19_INLINE unsigned ol19_lowest_bit(uint64_t bits) {
 #endif
 }
 
-/* Try the keywords that fit a window: 8 classes, the first in the lowest byte, with the second at position `at`. */
-OL19_INLINE void ol19_consider(ol19_state *s, uint64_t window, size_t at) {
-#define OL19_FITS(half, place) ol19_keywords_at[place][window >> 8 * place & 15].half
-#define OL19_ALL_FIT(half) \
-    (s->wanted.half & OL19_FITS(half, 0) & OL19_FITS(half, 1) & OL19_FITS(half, 2) & OL19_FITS(half, 3) & \
-     OL19_FITS(half, 4) & OL19_FITS(half, 5) & OL19_FITS(half, 6) & OL19_FITS(half, 7))
-    uint64_t lowered = OL19_ALL_FIT(lowered), original = OL19_ALL_FIT(original);
-    if (!(lowered | original)) return;
-    for (; lowered; lowered &= lowered - 1) ol19_try(s, ol19_lowest_bit(lowered), at);
-    for (; original; original &= original - 1) ol19_try(s, OL19_SECOND_HALF + ol19_lowest_bit(original), at);
+OL19_INLINE uint64_t ol19_fitting(const uint64_t at[8][16], const uint8_t window[8]) {
+    return at[0][window[0]] & at[1][window[1]] & at[2][window[2]] & at[3][window[3]] & at[4][window[4]] &
+           at[5][window[5]] & at[6][window[6]] & at[7][window[7]];
+}
+
+/* The wanted keywords that fit a window of 8 classes. */
+OL19_INLINE ol19_set ol19_candidates(const ol19_state *s, const uint8_t window[8]) {
+    ol19_set set;
+    set.lowered = s->wanted.lowered & ol19_fitting(ol19_lowered_at, window);
+    set.original = s->wanted.original & ol19_fitting(ol19_original_at, window);
+    return set;
+}
+
+OL19_INLINE void ol19_try_all(ol19_state *s, ol19_set set, size_t at, int encoding) {
+    uint64_t bits;
+    if (set.lowered & 1) ol19_try_and(s, at, encoding);
+    for (bits = set.lowered & s->wanted.lowered & ~(uint64_t)1; bits; bits &= bits - 1)
+        ol19_try(s, ol19_lowest_bit(bits), at);
+    for (bits = set.original; (bits &= s->wanted.original) != 0; bits &= bits - 1)
+        ol19_try(s, OL19_SECOND_HALF + ol19_lowest_bit(bits), at);
 }
 
 /* U+0130 and U+212A lower-case to i and k, which the filter does not know. Try the keywords in which the one from `at`
  * to `end` would be the first such character, so that all before it is ASCII. */
-static inline void ol19_consider_folded(ol19_state *s, size_t at, size_t end) {
+static inline void ol19_try_folded(ol19_state *s, size_t at, size_t end) {
     const uint32_t before = ol19_unit(s, at - 1) | 0x20, after = ol19_unit(s, end) | 0x20;
     size_t i;
     if (!ol19_is_letter(before) && !ol19_is_letter(after)) return;
@@ -462,15 +489,20 @@ static inline void ol19_consider_folded(ol19_state *s, size_t at, size_t end) {
     }
 }
 
-/* Go through a span character by character, for what is rare: invalid bytes, U+0130 and U+212A. */
+OL19_INLINE void ol19_consider_folded(ol19_state *s, uint32_t c, size_t at, size_t end) {
+    if (c == OL19_DOTTED_I || c == OL19_KELVIN) ol19_try_folded(s, at, end);
+}
+
+/* Go through UTF-8 character by character, for what is rare: invalid bytes, U+0130 and U+212A. */
 static inline void ol19_decode_span(ol19_state *s, size_t from, size_t to) {
     size_t at = from > s->decoded ? ol19_sequence_before(s, from) : s->decoded;
     if (at < s->decoded) at = s->decoded;
-    while (at < to && at < s->size) {
+    /* Three bytes further, because the rest of an overlong sequence looks valid when seen from the next vector. */
+    while (at < to + 3 && at < s->size) {
         const size_t start = at;
         const uint32_t c = ol19_next(s, &at);
-        if (c == OL19_DOTTED_I || c == OL19_KELVIN) ol19_consider_folded(s, start, at);
-        if (c == OL19_REPLACEMENT && at - start == 1 && s->encoding == OL19_UTF8) s->extra_bytes += 2;
+        ol19_consider_folded(s, c, start, at);
+        if (c == OL19_REPLACEMENT && at - start == 1) s->extra_bytes += 2;
     }
     s->decoded = at;
 }
@@ -499,18 +531,22 @@ OL19_INLINE void ol19_scan_portable_as(ol19_state *s, int encoding) {
             if (at >= s->decoded) {
                 size_t end = at;
                 const uint32_t decoded = ol19_next(s, &end);
-                if (decoded == OL19_DOTTED_I || decoded == OL19_KELVIN) ol19_consider_folded(s, at, end);
+                ol19_consider_folded(s, decoded, at, end);
                 if (end - at == 1) extra_bytes += 2;
                 s->decoded = end;
             }
         } else {
             c = 0;
             extra_bytes += (size_t)1 + (unit > 0x7FF) + (unit > 0xFFFF);
-            if (unit == OL19_DOTTED_I || unit == OL19_KELVIN) ol19_consider_folded(s, at, at + 1);
+            ol19_consider_folded(s, unit, at, at + 1);
         }
         window = window >> 8 | (uint64_t)c << 56;
         misses = misses << 8 | rules_out[c];
-        if (~misses >> 56 & s->buckets) ol19_consider(s, window, at - 6);
+        if (~misses >> 56 & s->buckets) {
+            uint8_t classes[8];
+            for (place = 0; place < 8; place++) classes[place] = (uint8_t)(window >> 8 * place);
+            ol19_try_all(s, ol19_candidates(s, classes), at - 6, encoding);
+        }
     }
     s->clauses += marks;
     s->extra_bytes += extra_bytes;
@@ -606,9 +642,9 @@ OL19_VECTOR uint64_t ol19_nonzero(ol19_u8 v) { return ol19_top_bits((ol19_u8)(v 
 /* Whether the bytes `v`, which follow `last`, may end invalid UTF-8, U+0130 (C4 B0) or U+212A (E2 84 AA). */
 OL19_VECTOR int ol19_needs_decoding(ol19_u8 last, ol19_u8 v) {
     const ol19_u8 back1 = OL19_EARLIER(last, v, 1), back2 = OL19_EARLIER(last, v, 2), back3 = OL19_EARLIER(last, v, 3);
-    const ol19_i8 must_not_continue = (ol19_excess(back1, 0xBF) | ol19_excess(back2, 0xDF) | ol19_excess(back3, 0xEF)) == 0;
+    const ol19_u8 after_lead = ol19_excess(back1, 0xBF) | ol19_excess(back2, 0xDF) | ol19_excess(back3, 0xEF);
     const ol19_i8 continues = (ol19_i8)v < -0x40, under_a0 = (ol19_i8)v < -0x60, under_90 = (ol19_i8)v < -0x70;
-    const ol19_i8 suspect = (must_not_continue == continues) | ((back1 & 0xFE) == 0xC0) |
+    const ol19_i8 suspect = ((after_lead == 0) == continues) | ((back1 & 0xFE) == 0xC0) |
                             ((back1 == 0xE0) & under_a0) | ((back1 == 0xED) & ~under_a0) | /* overlong, surrogate */
                             ((back1 == 0xF0) & under_90) |                                 /* overlong */
                             ((back1 == 0xC4) & (v == 0xB0)) | ((back1 == 0x84) & (v == 0xAA));
@@ -621,24 +657,26 @@ OL19_VECTOR void ol19_classify(ol19_state *s, size_t base, size_t count, uint8_t
     const uint8_t *const text = (const uint8_t *)s->text;
     ol19_u8 marks = {0}, extra_bytes = {0}, last = {0}; /* a true comparison is -1, and 64 vectors cannot overflow */
     uint64_t to_decode = 0;
+    /* The scan runs past the last whole vector, over a padded copy. Copying here keeps calls out of the loop. */
+    const size_t whole = base < size ? (size - base) / OL19_LANES : 0, tail = base + whole * OL19_LANES;
+    static const uint8_t zeros[4 * OL19_LANES] = {0};
     uint8_t padded[4 * OL19_LANES];
     size_t i;
-    if (encoding == OL19_UTF8 && base) { /* the scan runs a little past the end of the text */
+    if (encoding == OL19_UTF8 && base) {
         const size_t start = base - OL19_LANES;
         memset(padded, 0, OL19_LANES);
         memcpy(padded, text + start, size - start < OL19_LANES ? size - start : (size_t)OL19_LANES);
         last = ol19_load(padded);
     }
+    if (whole < count) {
+        for (i = 0; i < width; i++) memset(padded + i * OL19_LANES, 0, OL19_LANES);
+        if (tail < size) memcpy(padded, text + tail * width, (size - tail) * width);
+    }
     for (i = 0; i < count; i++) {
-        const size_t at = base + i * OL19_LANES;
-        const uint8_t *from = padded;
+        const uint8_t *from = i == whole ? padded : zeros;
         ol19_u8 v; /* ASCII as it is, and the rest as something that is no letter, comma or semicolon */
-        if (__builtin_expect(at + OL19_LANES <= size, 1)) {
-            from = text + at * width;
-        } else {
-            memset(padded, 0, OL19_LANES * width);
-            if (at < size) memcpy(padded, text + at * width, (size - at) * width);
-        }
+        if (__builtin_expect(i < whole, 1)) from = text + (base + i * OL19_LANES) * width;
+        __builtin_prefetch((const void *)((uintptr_t)from + 64 * OL19_LANES * width));
         if (encoding == OL19_UTF8) {
             v = ol19_load(from);
             if (ol19_top_bits(v | last)) to_decode |= (uint64_t)ol19_needs_decoding(last, v) << i;
@@ -648,19 +686,22 @@ OL19_VECTOR void ol19_classify(ol19_state *s, size_t base, size_t count, uint8_t
             extra_bytes -= (ol19_u8)((ol19_i8)v < 0);
         } else {
             ol19_u16 a = (ol19_u16)ol19_load(from), b = (ol19_u16)ol19_load(from + OL19_LANES);
+            ol19_u16 folds;
             ol19_u8 high;
             if (encoding == OL19_UCS4) {
                 const ol19_u32 c = (ol19_u32)ol19_load(from + 2 * OL19_LANES);
                 const ol19_u32 d = (ol19_u32)ol19_load(from + 3 * OL19_LANES);
-                high = ol19_narrow16(ol19_narrow32((ol19_u32)a >> 16, (ol19_u32)b >> 16), ol19_narrow32(c >> 16, d >> 16));
-                extra_bytes -= (ol19_u8)((ol19_i8)high > 0);
+                /* Each vector's plane number (0 to 16) goes to a byte of its own in the 32-bit lane. */
+                const ol19_u32 planes = (ol19_u32)a >> 16 | (ol19_u32)b >> 16 << 8 | c >> 16 << 16 | d >> 16 << 24;
+                extra_bytes -= (ol19_u8)((ol19_i8)planes > 0);
                 a = ol19_narrow32((ol19_u32)a, (ol19_u32)b);
                 b = ol19_narrow32(c, d);
             }
             v = ol19_narrow16(a, b);
             high = ol19_narrow16(a >> 7, b >> 7);
             extra_bytes += 2 + (ol19_u8)(high == 0) + (ol19_u8)((high & 0xF0) == 0);
-            to_decode |= (uint64_t)(ol19_top_bits((ol19_u8)((a == 0x130) | (a == 0x212A) | (b == 0x130) | (b == 0x212A))) != 0) << i;
+            folds = (ol19_u16)((a == 0x130) | (a == 0x212A) | (b == 0x130) | (b == 0x212A));
+            to_decode |= (uint64_t)(ol19_top_bits((ol19_u8)folds) != 0) << i;
         }
         marks -= (ol19_u8)((v == ',') | (v == ';'));
         v = ol19_lookup32(ol19_class_of + 0x60, (v | 0x20) - 0x60);
@@ -670,47 +711,63 @@ OL19_VECTOR void ol19_classify(ol19_state *s, size_t base, size_t count, uint8_t
     s->extra_bytes += ol19_sum(extra_bytes);
     for (; to_decode; to_decode &= to_decode - 1) {
         const size_t at = base + ol19_lowest_bit(to_decode) * (size_t)OL19_LANES;
-        ol19_decode_span(s, at, at + OL19_LANES);
+        if (encoding == OL19_UTF8) ol19_decode_span(s, at, at + OL19_LANES);
+        else for (i = at; i < at + OL19_LANES; i++) ol19_consider_folded(s, ol19_unit_as(s, i, encoding), i, i + 1);
     }
 }
 
-/* Works in blocks of up to 64 vectors, which stay in the first-level cache between the three steps. */
-static inline OL19_TARGET void ol19_scan_vectors(ol19_state *s) {
+/* For each vector, the lanes at which a window ends that passes the filter. Returns the vectors that have any. */
+OL19_VECTOR uint64_t ol19_filter(const uint8_t *classes, size_t count, uint8_t buckets, uint64_t passed[64]) {
+    uint64_t with_any = 0;
+    size_t i;
+    for (i = 0; i < count; i++) {
+        const uint8_t *const window = classes + i * OL19_LANES - 7;
+#define OL19_PLACE(place) ol19_lookup(ol19_buckets_at[place], ol19_load(window + place))
+        passed[i] = ol19_nonzero(OL19_PLACE(0) & OL19_PLACE(1) & OL19_PLACE(2) & OL19_PLACE(3) & OL19_PLACE(4) &
+                                 OL19_PLACE(5) & OL19_PLACE(6) & OL19_PLACE(7) & buckets);
+        with_any |= (uint64_t)(passed[i] != 0) << i;
+    }
+    return with_any;
+}
+
+/* Works in blocks of up to 64 vectors, which stay in the first-level cache between the steps. */
+OL19_VECTOR void ol19_scan_vectors_as(ol19_state *s, int encoding) {
     ol19_u8 buffer[1 + 64];
     uint8_t *const classes = (uint8_t *)buffer + OL19_LANES; /* the last block's end is kept just before it */
-    uint64_t passed[64];
     const size_t end = s->size + 6; /* the window of a keyword that ends the text reaches past it */
-    size_t base, i;
+    uint64_t passed[64], with_any;
+    ol19_set sets[32];
+    size_t places[32], base, kept, i;
     memset(buffer, 0, OL19_LANES);
     for (base = 0; base < end; base += 64 * OL19_LANES) {
         const size_t left = (end - base + OL19_LANES - 1) / OL19_LANES, count = left < 64 ? left : 64;
-        const uint8_t buckets = s->buckets;
-        uint64_t with_any = 0;
-        switch (s->encoding) {
-        case OL19_UTF8: ol19_classify(s, base, count, classes, OL19_UTF8); break;
-        case OL19_UCS1: ol19_classify(s, base, count, classes, OL19_UCS1); break;
-        case OL19_UCS2: ol19_classify(s, base, count, classes, OL19_UCS2); break;
-        default: ol19_classify(s, base, count, classes, OL19_UCS4);
-        }
-        for (i = count; i--;) {
-            const uint8_t *const window = classes + i * OL19_LANES - 7;
-#define OL19_PLACE(place) ol19_lookup(ol19_buckets_at[place], ol19_load(window + place))
-            passed[i] = ol19_nonzero(OL19_PLACE(0) & OL19_PLACE(1) & OL19_PLACE(2) & OL19_PLACE(3) & OL19_PLACE(4) &
-                                     OL19_PLACE(5) & OL19_PLACE(6) & OL19_PLACE(7) & buckets);
-            with_any = 2 * with_any + (passed[i] != 0);
-        }
-        /* One flat loop: a loop for each vector would mispredict its exit nearly every time. */
+        ol19_classify(s, base, count, classes, encoding);
+        with_any = ol19_filter(classes, count, s->buckets, passed);
         while (with_any) {
-            const size_t vector = ol19_lowest_bit(with_any);
-            const uint64_t lanes = passed[vector], rest = lanes & (lanes - 1);
-            const size_t at = vector * OL19_LANES + ol19_lowest_bit(lanes) / OL19_BITS_PER_LANE;
-            uint64_t window;
-            passed[vector] = rest;
-            with_any &= with_any - (rest == 0);
-            memcpy(&window, classes + at - 7, 8);
-            ol19_consider(s, window, base + at - 6);
+            /* One flat loop with no branch on the text, since such a branch would often be mispredicted. */
+            for (kept = 0; with_any && kept < OL19_LENGTH(sets);) {
+                const size_t vector = ol19_lowest_bit(with_any);
+                const uint64_t lanes = passed[vector], rest = lanes & (lanes - 1);
+                const size_t at = vector * OL19_LANES + ol19_lowest_bit(lanes) / OL19_BITS_PER_LANE;
+                const ol19_set set = ol19_candidates(s, classes + at - 7);
+                passed[vector] = rest;
+                with_any &= with_any - (rest == 0);
+                sets[kept] = set;
+                places[kept] = base + at - 6;
+                kept += (set.lowered | set.original) != 0;
+            }
+            for (i = 0; i < kept; i++) ol19_try_all(s, sets[i], places[i], encoding);
         }
         buffer[0] = buffer[count];
+    }
+}
+
+static inline OL19_TARGET void ol19_scan_vectors(ol19_state *s) {
+    switch (s->encoding) {
+    case OL19_UTF8: ol19_scan_vectors_as(s, OL19_UTF8); break;
+    case OL19_UCS1: ol19_scan_vectors_as(s, OL19_UCS1); break;
+    case OL19_UCS2: ol19_scan_vectors_as(s, OL19_UCS2); break;
+    default: ol19_scan_vectors_as(s, OL19_UCS4);
     }
 }
 
@@ -736,39 +793,42 @@ static inline const char *outlen_lexical19_path(void) {
 #endif
 }
 
-static inline void ol19_features(const void *text, size_t size, int encoding, int portable,
-                                 size_t features[OUTLEN_LEXICAL19_COUNT]) {
-    ol19_state s;
+/* The first six features, and the one verb column that is 1 (0 for none). */
+typedef struct {
+    size_t counts[6], verb_column;
+} ol19_result;
+
+static inline ol19_result ol19_scan(const void *text, size_t size, int encoding, int portable) {
+    ol19_state s = {text, size, encoding, 0, 0, 0, {0, 0, 0}, {~(uint64_t)0, ~(uint64_t)0}, 0xFF, {0}, OL19_VERB_OTHER};
+    ol19_result result;
     size_t end = size;
     uint32_t last;
-    memset(&s, 0, sizeof s);
-    s.text = text;
-    s.size = size;
-    s.encoding = encoding;
-    s.wanted.lowered = s.wanted.original = ~(uint64_t)0;
-    s.buckets = 0xFF;
-    s.verb_column = OUTLEN_LEXICAL19_COUNT - 1;
     if (portable || !ol19_has_vectors()) ol19_scan_portable(&s);
 #if defined(OL19_AVX2) || defined(OL19_NEON)
     else ol19_scan_vectors(&s);
 #endif
     do last = ol19_previous(&s, &end);
     while (ol19_is_white_space(last));
+    result.counts[0] = (size + s.extra_bytes) / 4;
+    result.counts[1] = s.found[OL19_CODE];
+    result.counts[2] = s.found[OL19_PHRASE];
+    result.counts[3] = last == '?';
+    result.counts[4] = s.found[OL19_FORMAT];
+    result.counts[5] = s.clauses;
+    result.verb_column = s.verb_column;
+    return result;
+}
 
-    memset(features, 0, OUTLEN_LEXICAL19_COUNT * sizeof *features);
-    features[s.verb_column] = 1; /* a verb without a column has 0, which the next line overwrites */
-    features[0] = (size + s.extra_bytes) / 4;
-    features[1] = s.found[OL19_CODE];
-    features[2] = s.found[OL19_PHRASE];
-    features[3] = last == '?';
-    features[4] = s.found[OL19_FORMAT];
-    features[5] = s.clauses;
+OL19_INLINE void ol19_to_floats(const ol19_result *result, float features[OUTLEN_LEXICAL19_COUNT]) {
+    size_t i;
+    for (i = 6; i < OUTLEN_LEXICAL19_COUNT; i++) features[i] = 0;
+    features[result->verb_column] = 1; /* column 0 is overwritten next */
+    for (i = 0; i < 6; i++) features[i] = (float)(int64_t)result->counts[i];
 }
 
 static inline void outlen_lexical19(const char *utf8, size_t size, float features[OUTLEN_LEXICAL19_COUNT]) {
-    size_t counts[OUTLEN_LEXICAL19_COUNT], i;
-    ol19_features(utf8, size, OL19_UTF8, 0, counts);
-    for (i = 0; i < OUTLEN_LEXICAL19_COUNT; i++) features[i] = (float)counts[i];
+    const ol19_result result = ol19_scan(utf8, size, OL19_UTF8, 0);
+    ol19_to_floats(&result, features);
 }
 
 #endif

@@ -11,7 +11,7 @@ from time import perf_counter_ns
 from outlen.features import extract, reference
 
 BUDGET_US = 100.0
-SIZES = (64, 256, 1024, 4096, 8192, 16384, 65536)
+TURNS = 20
 DISTINCT = 200
 """Different prompts of each size. One prompt, repeated, would be learnt by the processor's branch predictor."""
 
@@ -52,6 +52,7 @@ class Timing:
 class Row:
     text: str
     bytes: int
+    """The size of a prompt, or the mean size if they differ."""
     outlen: Timing
     baseline: Timing
     speedup: float
@@ -59,49 +60,67 @@ class Row:
     within_budget: bool
 
 
-def sized_prompts(pieces: Sequence[str], size: int, count: int = DISTINCT) -> list[str]:
-    """Prompts of `size` UTF-8 bytes (or up to 3 fewer), each joined from random pieces."""
+def encode(prompt: str) -> bytes:
+    return reference.well_formed(prompt).encode()
+
+
+def sized_prompts(pieces: Sequence[str], size: int) -> list[bytes]:
+    """Prompts of `size` bytes of UTF-8, each joined from random pieces."""
     rng = random.Random(size)
-    encoded = [reference.well_formed(piece).encode()[:size] + b"\n" for piece in pieces]
+    encoded = [encode(piece)[:size] + b"\n" for piece in pieces]
     prompts = []
-    for _ in range(count):
+    for _ in range(max(1, min(DISTINCT, 2**26 // size))):
         joined = bytearray()
         while len(joined) < size:
             joined += rng.choice(encoded)
-        prompts.append(joined[:size].decode(errors="ignore"))
+        prompts.append(joined[:size].decode(errors="ignore").encode().ljust(size))
     return prompts
 
 
-def time_calls(function: Callable[[str], object], prompts: Sequence[str], calls: int, seconds: float) -> Timing:
-    """Time up to `calls` calls one by one, stopping early after `seconds`. The clock's own cost is left in."""
-    sizes = [len(prompt.encode()) for prompt in prompts]
-    function(prompts[-1])
-    times = []
+def run(texts: Mapping[str, Sequence[str]], sizes: Sequence[int], seconds: float) -> Iterator[Row]:
+    for name, pieces in texts.items():
+        for size in sizes:
+            yield measure(name, sized_prompts(pieces, size), seconds)
+
+
+def measure(name: str, prompts: Sequence[bytes], seconds: float) -> Row:
+    """Time both versions for about `seconds`, in short turns, so that a change in the machine's speed hits both."""
+    ours: list[int] = []
+    plain: list[int] = []
+    _time(extract, prompts, 0, 0)
+    _time(baseline, prompts, 0, 0)
     collecting = gc.isenabled()
     gc.disable()
     try:
-        deadline = perf_counter_ns() + seconds * 1e9
-        for call in range(calls):
-            prompt = prompts[call % len(prompts)]
-            start = perf_counter_ns()
-            function(prompt)
-            end = perf_counter_ns()
-            times.append(max(1, end - start))
-            if end > deadline and call >= 20:
-                break
+        for _ in range(TURNS):
+            ours += _time(extract, prompts, len(ours), seconds / TURNS / 3)
+            plain += _time(baseline, prompts, len(plain), seconds / TURNS * 2 / 3)
     finally:
         if collecting:
             gc.enable()
-    total_bytes = sum(sizes[call % len(sizes)] for call in range(len(times)))
-    times.sort()
-    p50, p99 = (times[math.ceil(share * len(times)) - 1] / 1000 for share in (0.5, 0.99))
-    return Timing(p50, p99, 1000 * total_bytes / sum(times), len(times))
+    fast, slow = _summarise(ours, prompts), _summarise(plain, prompts)
+    size = round(sum(map(len, prompts)) / len(prompts))
+    return Row(name, size, fast, slow, slow.p50_us / fast.p50_us, fast.p99_us < BUDGET_US)
 
 
-def run(texts: Mapping[str, Sequence[str]], sizes: Sequence[int], calls: int, seconds: float = 0.5) -> Iterator[Row]:
-    for name, pieces in texts.items():
-        for size in sizes:
-            prompts = sized_prompts(pieces, size, min(DISTINCT, calls))
-            ours = time_calls(extract, prompts, calls, seconds)
-            plain = time_calls(baseline, prompts, min(calls, len(prompts)), seconds)
-            yield Row(name, size, ours, plain, plain.p50_us / ours.p50_us, ours.p99_us < BUDGET_US)
+def _time(function: Callable[[str], object], prompts: Sequence[bytes], first: int, seconds: float) -> list[int]:
+    """The nanoseconds that each call took, the clock's own cost included."""
+    clock = perf_counter_ns
+    deadline = clock() + seconds * 1e9
+    times: list[int] = []
+    while True:
+        # A new str each time, as when a server has just parsed a request, so nothing can be cached on it.
+        prompt = prompts[(first + len(times)) % len(prompts)].decode()
+        start = clock()
+        function(prompt)
+        end = clock()
+        times.append(max(1, end - start))
+        if end >= deadline:
+            return times
+
+
+def _summarise(times: Sequence[int], prompts: Sequence[bytes]) -> Timing:
+    ordered = sorted(times)
+    p50, p99 = (ordered[math.ceil(share * len(ordered)) - 1] / 1000 for share in (0.5, 0.99))
+    size = sum(len(prompts[call % len(prompts)]) for call in range(len(times)))
+    return Timing(p50, p99, 1000 * size / sum(times), len(times))

@@ -7,25 +7,25 @@
 /* Handing over the GIL can cost milliseconds to get it back, so only a text that takes long does it. */
 #define RELEASE_GIL_FROM (1 << 20)
 
-static void scan(const void *text, Py_ssize_t size, int encoding, int portable, size_t *features) {
+static void scan(const void *text, Py_ssize_t size, int encoding, int portable, ol19_result *result) {
     PyThreadState *released = size >= RELEASE_GIL_FROM ? PyEval_SaveThread() : NULL;
-    ol19_features(text, (size_t)size, encoding, portable, features);
+    *result = ol19_scan(text, (size_t)size, encoding, portable);
     if (released) PyEval_RestoreThread(released);
 }
 
-static int compute(PyObject *text, int portable, size_t *features) {
+static int compute(PyObject *text, int portable, ol19_result *result) {
     if (PyUnicode_Check(text)) {
 #if PY_VERSION_HEX < 0x030C0000
         if (PyUnicode_READY(text) < 0) return -1;
 #endif
         /* A kind is the width in bytes, as is the kernel's encoding. */
-        scan(PyUnicode_DATA(text), PyUnicode_GET_LENGTH(text), (int)PyUnicode_KIND(text), portable, features);
+        scan(PyUnicode_DATA(text), PyUnicode_GET_LENGTH(text), (int)PyUnicode_KIND(text), portable, result);
     } else if (PyBytes_Check(text)) {
-        scan(PyBytes_AS_STRING(text), PyBytes_GET_SIZE(text), OL19_UTF8, portable, features);
+        scan(PyBytes_AS_STRING(text), PyBytes_GET_SIZE(text), OL19_UTF8, portable, result);
     } else if (PyByteArray_Check(text) || PyMemoryView_Check(text)) {
         Py_buffer view;
         if (PyObject_GetBuffer(text, &view, PyBUF_SIMPLE) < 0) return -1;
-        scan(view.buf, view.len, OL19_UTF8, portable, features);
+        scan(view.buf, view.len, OL19_UTF8, portable, result);
         PyBuffer_Release(&view);
     } else {
         PyErr_Format(PyExc_TypeError, "The text must be str or bytes, not %.100s.", Py_TYPE(text)->tp_name);
@@ -35,11 +35,16 @@ static int compute(PyObject *text, int portable, size_t *features) {
 }
 
 static PyObject *as_list(PyObject *text, int portable) {
-    size_t features[OUTLEN_LEXICAL19_COUNT];
-    PyObject *list;
-    if (compute(text, portable, features) < 0 || !(list = PyList_New(OUTLEN_LEXICAL19_COUNT))) return NULL;
-    for (int i = 0; i < OUTLEN_LEXICAL19_COUNT; i++) {
-        PyObject *number = PyLong_FromSize_t(features[i]);
+    ol19_result result;
+    PyObject *list, *zero;
+    if (compute(text, portable, &result) < 0 || !(list = PyList_New(OUTLEN_LEXICAL19_COUNT))) return NULL;
+    /* Small ints are cached objects, so these two cannot fail. */
+    zero = PyLong_FromLong(0);
+    for (int i = 6; i < OUTLEN_LEXICAL19_COUNT; i++) PyList_SET_ITEM(list, i, Py_NewRef(zero));
+    Py_DECREF(zero);
+    if (result.verb_column) PyList_SetItem(list, (Py_ssize_t)result.verb_column, PyLong_FromLong(1));
+    for (int i = 0; i < 6; i++) {
+        PyObject *number = PyLong_FromSize_t(result.counts[i]);
         if (!number) {
             Py_DECREF(list);
             return NULL;
@@ -54,13 +59,13 @@ static PyObject *extract(PyObject *module, PyObject *text) { return as_list(text
 static PyObject *extract_portable(PyObject *module, PyObject *text) { return as_list(text, 1); }
 
 static PyObject *fill(PyObject *module, PyObject *const *args, Py_ssize_t count) {
-    size_t features[OUTLEN_LEXICAL19_COUNT];
+    ol19_result result;
     float floats[OUTLEN_LEXICAL19_COUNT];
     Py_buffer view;
     int fits;
     if (count != 2) return PyErr_Format(PyExc_TypeError, "fill() takes a text and a buffer (%zd given).", count);
-    if (compute(args[0], 0, features) < 0 || PyObject_GetBuffer(args[1], &view, PyBUF_WRITABLE) < 0) return NULL;
-    for (int i = 0; i < OUTLEN_LEXICAL19_COUNT; i++) floats[i] = (float)(Py_ssize_t)features[i];
+    if (compute(args[0], 0, &result) < 0 || PyObject_GetBuffer(args[1], &view, PyBUF_WRITABLE) < 0) return NULL;
+    ol19_to_floats(&result, floats);
     fits = view.len == sizeof floats;
     if (fits) memcpy(view.buf, floats, sizeof floats); /* the buffer need not be aligned */
     else PyErr_Format(PyExc_ValueError, "The buffer must hold 19 float32 (76 bytes), not %zd bytes.", view.len);

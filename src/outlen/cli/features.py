@@ -1,0 +1,155 @@
+"""`outlen features` and `outlen bench features`."""
+
+import csv
+import random
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outlen import features
+from outlen.cli.common import Json, note, print_json
+from outlen.cli.traces import reads_prompts
+from outlen.errors import OutlenError, UsageError
+from outlen.traces.read import ReadOptions, ReadReport, read_prompts
+
+Input = Annotated[
+    Path | None, typer.Option("--input", metavar="FILE", help="Prompts: text lines, CSV or JSONL. - is standard input.")
+]
+_LARGEST = 64 * 2**20
+_COLUMNS = "{:<13}{:>8}{:>10}{:>10}{:>8}  {:>11}{:>11}{:>7}{:>10}  {}"
+
+
+def _prompts(path: Path, options: ReadOptions) -> Iterator[str]:
+    report = ReadReport()
+    found = False
+    for row in read_prompts(path, options, report):
+        found = True
+        yield row.prompt
+    for line in report.lines():
+        note(line)
+    if not found:
+        raise OutlenError(f"{path} holds no prompts. Give text lines, or CSV or JSONL with a 'prompt' column.")
+
+
+@reads_prompts
+def show_features(
+    text: Annotated[str | None, typer.Argument(metavar="[TEXT]", help="One prompt.")] = None,
+    path: Input = None,
+    as_json: Json = False,
+    *,
+    options: ReadOptions,
+) -> None:
+    """Print the 19 lexical features of a prompt.
+
+    With --input it prints CSV, and with --json one line for each prompt, both in input order.
+
+    \b
+      outlen features "Explain how a roux thickens a sauce, briefly"
+      outlen features --input prompts.txt --json
+    """
+    if (text is None) == (path is None):
+        raise UsageError('Give either a prompt or --input FILE. For example: outlen features "Why is the sky blue?"')
+    rows = map(features.extract, _prompts(path, options) if path else [text or ""])
+    if as_json:
+        for row in rows:
+            print_json(dict(zip(features.NAMES, row, strict=True)))
+    elif path:
+        first = next(rows)  # so that a bad file prints no header
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerows([features.NAMES, first])
+        writer.writerows(rows)
+    else:
+        for name, value in zip(features.NAMES, next(rows), strict=True):
+            print(f"{name:<23}{value}")
+
+
+def _parse_sizes(sizes: str) -> list[int]:
+    parsed = []
+    for size in sizes.split(","):
+        match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:([km])i?)?b?\s*", size.lower())
+        parsed.append(int(match[1]) * {None: 1, "k": 2**10, "m": 2**20}[match[2]] if match else 0)
+        if not 0 < parsed[-1] <= _LARGEST:
+            raise UsageError(f"--sizes has {size!r}. Give sizes from 1 byte to 64m, such as --sizes 256,1k,64k")
+    return parsed
+
+
+@reads_prompts
+def bench_features(
+    path: Input = None,
+    sizes: Annotated[
+        str, typer.Option(metavar="LIST", help="Prompt sizes in bytes; k is 1,024.")
+    ] = "64,256,1k,4k,8k,16k,64k",
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each row.")] = 0.4,
+    as_json: Json = False,
+    *,
+    options: ReadOptions,
+) -> None:
+    """Time feature extraction by prompt size, beside a plain regular-expression version.
+
+    Prompts from --input are timed as they are, and then joined or cut to each size.
+
+    \b
+      outlen bench features
+      outlen bench features --input prompts.txt --sizes 1k,8k
+    """
+    from outlen.bench import features as bench
+    from outlen.bench.features_texts import built_in
+
+    wanted = _parse_sizes(sizes)
+    if not 0 < seconds <= 60:
+        raise UsageError(f"--seconds is {seconds}. Give a time above 0 and up to 60.")
+    texts = {"input": list(_prompts(path, options))} if path else built_in()
+
+    def measured() -> Iterator[bench.Row]:
+        if path:
+            # Shuffled, since the slow baseline may get through only the first few.
+            given = random.Random(0).sample(texts["input"], len(texts["input"]))
+            yield bench.measure("as given", [bench.encode(prompt) for prompt in given], seconds)
+        yield from bench.run(texts, wanted, seconds)
+
+    if as_json:
+        rows = list(measured())
+        print_json(
+            {
+                "implementation": features.IMPLEMENTATION,
+                "budget_us": bench.BUDGET_US,
+                "within_budget": all(row.within_budget for row in rows),
+                "rows": [asdict(row) for row in rows],
+            }
+        )
+        return
+
+    if features.IMPLEMENTATION == "python":
+        print("In use: the Python version. For the C kernel, install a C compiler and then reinstall outlen.")
+    else:
+        print(f"In use: the C kernel ({features.IMPLEMENTATION.removeprefix('c-')} path).")
+    print(f"\n{'':<21}{'outlen':>28}  {'regular expressions':>29}")
+    print(
+        _COLUMNS.format("text", "bytes", "p50 us", "p99 us", "MB/s", "p50 us", "p99 us", "MB/s", "speed-up", "budget")
+    )
+    over = []
+    for row in measured():
+        cells = [
+            cell
+            for timing in (row.outlen, row.baseline)
+            for cell in (f"{timing.p50_us:.2f}", f"{timing.p99_us:.2f}", f"{timing.mb_per_s:.0f}")
+        ]
+        verdict = "holds" if row.within_budget else "OVER"
+        print(_COLUMNS.format(row.text, row.bytes, *cells, f"{row.speedup:.1f}x", verdict), flush=True)
+        if not row.within_budget:
+            over.append(row.bytes)
+    budget = f"The budget of {bench.BUDGET_US / 1000:g} ms at p99"
+    if over:
+        print(f"\n{budget} is exceeded in {len(over)} of these rows, the smallest at {min(over):,} bytes.")
+    else:
+        print(f"\n{budget} holds at every size.")
+
+
+def register(app: typer.Typer, bench: typer.Typer) -> None:
+    app.command("features")(show_features)
+    bench.command("features")(bench_features)
