@@ -1,0 +1,56 @@
+"""Turn a prediction into the request fields that a scheduler reads. docs/schedulers.md has the server settings.
+
+Each function takes a `Prediction` or a number of tokens, and returns fields to add to the request's body:
+
+    client.chat.completions.create(model=llm, messages=messages, extra_body=hints.vllm(model.predict(messages)))
+"""
+
+import math
+import time
+from bisect import bisect_right
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from outlen.predictor import Prediction
+
+__all__ = ["dynamo", "sglang", "vllm"]
+
+# 2026-01-01 UTC. It is fixed so that separate clients agree, and recent so that priorities stay small.
+_EPOCH = 1_767_225_600
+# Ten bands, so that no two priorities are far enough apart for SGLang to pre-empt.
+_BAND_EDGES = (50, 80, 130, 200, 320, 500, 800, 1300, 2000)
+
+
+def vllm(prediction: "Prediction | float", *, ageing: float = 5.0, now: float | None = None) -> dict[str, Any]:
+    """`priority` for vLLM, which serves the lowest first and never ages a request.
+
+    Ageing is therefore built into the number: each second of earlier arrival counts as `ageing` tokens fewer, and 0
+    gives pure shortest first. `now` is the arrival as Unix time. Every client of a server needs the same `ageing`.
+    """
+    if not 0 <= ageing < math.inf:
+        raise ValueError(f"ageing is in tokens a second and must be finite and 0 or more, not {ageing}.")
+    arrival = (time.time() if now is None else now) - _EPOCH
+    return {"priority": round(_tokens(prediction) + ageing * arrival)}
+
+
+def sglang(prediction: "Prediction | float", *, low_first: bool = False) -> dict[str, Any]:
+    """`priority` for SGLang: 9 for the shortest answers, down to 0 for the longest.
+
+    Pass `low_first=True` if the server runs with --schedule-low-priority-values-first.
+    """
+    band = bisect_right(_BAND_EDGES, _tokens(prediction))
+    return {"priority": band if low_first else len(_BAND_EDGES) - band}
+
+
+def dynamo(prediction: "Prediction | float") -> dict[str, Any]:
+    """`nvext.agent_hints.osl`, the expected output length, for NVIDIA Dynamo's router."""
+    return {"nvext": {"agent_hints": {"osl": min(max(1, round(_tokens(prediction))), 2**32 - 1)}}}
+
+
+def _tokens(prediction: Any) -> float:
+    tokens = getattr(prediction, "expected_tokens", prediction)
+    if not hasattr(tokens, "__float__"):
+        raise TypeError(f"Give a Prediction or a number of tokens, not {type(tokens).__name__}.")
+    if not 0 <= tokens < math.inf:
+        raise ValueError(f"The expected tokens must be finite and 0 or more, not {tokens}.")
+    return float(tokens)
