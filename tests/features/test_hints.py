@@ -21,8 +21,8 @@ def test_each_scheduler_gets_its_own_fields_from_the_mean_and_never_a_cap():
     prediction = Prediction("medium", (0.2, 0.7, 0.1), 411.6, 950.0)
     for value in (prediction, 411.6, np.float32(411.6)):
         assert json.dumps(hints.vllm(value, ageing=0)) == '{"priority": 412}'
-        assert json.dumps(hints.sglang(value)) == '{"priority": 5}'
-        assert json.dumps(hints.sglang(value, low_first=True)) == '{"priority": 4}'
+        assert json.dumps(hints.sglang(value)) == '{"priority": 4}'
+        assert json.dumps(hints.sglang(value, low_first=True)) == '{"priority": 5}'
         assert json.dumps(hints.dynamo(value)) == '{"nvext": {"agent_hints": {"osl": 412}}}'
 
 
