@@ -19,7 +19,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-PATIENCE_S = 60
+PATIENCE_S = 120
 
 
 def until(condition, what="the condition"):

@@ -24,6 +24,12 @@ class Ticket:
     granted: asyncio.Future[None] | None = None
 
 
+def _reluctance(replica: Replica, llm: str) -> tuple[bool, int, bool, float]:
+    """Above all evict no model. Then prefer the least busy replica, a warm one, and the one whose turn it is."""
+    cold = replica.needs_load(llm)
+    return cold and bool(replica.loaded), replica.active, cold, replica.started
+
+
 class Admission:
     def __init__(self, pool: Pool, rates: Rates, *, slots: int, ageing: float, reorder: bool = True) -> None:
         self._pool, self._rates, self.slots, self._reorder = pool, rates, slots, reorder
@@ -73,8 +79,8 @@ class Admission:
                 swap_s = partial(self._swap_s, replica, llms)
                 ticket = self._queue.peek(swap_s)
                 assert ticket is not None  # the oldest request's LLM is always on offer
-                offers.append((replica.needs_load(ticket.llm), replica.active, replica.started, replica, swap_s))
-            *_, replica, swap_s = min(offers, key=lambda offer: offer[:3])
+                offers.append((_reluctance(replica, ticket.llm), replica, swap_s))
+            _, replica, swap_s = min(offers, key=lambda offer: offer[0])
             ticket = self._queue.pop(swap_s)
             assert ticket is not None and ticket.granted is not None
             if not ticket.granted.cancelled():

@@ -1,8 +1,6 @@
 """The proxy: what happens to each request. Recording and serving differ only in their `Gate`."""
 
 import asyncio
-import io
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,37 +11,16 @@ from outlen.backends.client import describe_failure
 from outlen.backends.protocols import Protocol, protocol_for
 from outlen.proxy.call import Call
 from outlen.proxy.conversations import CHAT_ID_HEADER
+from outlen.proxy.dispatch import BROKEN, Errand, dispatch, unreachable
+from outlen.proxy.gate import Gate
 from outlen.proxy.guard import HostGuard, refusal
 from outlen.proxy.notices import Notices
 from outlen.proxy.recorder import Recorder, safe_error
 from outlen.proxy.relay import Refusal, headers_for, invite_body, read_body, relay, relay_websocket
-from outlen.proxy.replicas import UNAVAILABLE, Pool, Replica
-from outlen.proxy.usage import with_usage
+from outlen.proxy.replicas import Replica
 from outlen.traces.jsontext import TooDeep, loads
 
 _CREDENTIALS = ("Authorization", "X-Api-Key", "Api-Key", "Cookie")
-_BROKEN = (aiohttp.ClientError, TimeoutError)
-
-
-class Gate:
-    """Lets every call straight through to the one backend, and has no routes of its own."""
-
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
-
-    async def run(self) -> None:
-        """Work to do in the background, until cancelled."""
-
-    def own_route(self, request: web.BaseRequest) -> web.Response | tuple[Replica, str] | None:
-        """An answer, or the replica and path that the request is really for, or None for an ordinary request."""
-        return None
-
-    async def admit(self, call: Call) -> Replica:
-        """Wait for a slot. Called again after a failed attempt, to give that slot up for another."""
-        return self.pool.replicas[0]
-
-    def leave(self, call: Call) -> None:
-        """Called once, however the call ended."""
 
 
 class Proxy:
@@ -111,7 +88,7 @@ class Proxy:
                     data=request.content.iter_any() if streamed else body,
                     allow_redirects=False,
                 )
-            except _BROKEN as failure:
+            except BROKEN as failure:
                 why = describe_failure(failure)
                 # Once it has been sent, a request such as a delete must not go to another replica.
                 if not isinstance(failure, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
@@ -121,7 +98,7 @@ class Proxy:
                 async with upstream:
                     replica.notice(upstream.headers)
                     return (await relay(request, upstream))[0]
-        raise _unreachable(replica, why)
+        raise unreachable(replica, why)
 
     async def _generate(self, request: web.BaseRequest, protocol: Protocol, path: str) -> web.StreamResponse:
         raw = await read_body(request)
@@ -130,10 +107,14 @@ class Proxy:
             return await self._pass(request, self._pool.usable(), path, raw)  # loads or unloads a model
         call = Call(protocol, parsed, len(raw), request.headers.get(CHAT_ID_HEADER), _secrets(request))
         try:
-            upstream, first, hide_usage = await self._dispatch(request, call, path, raw)
-            async with upstream:  # leaving early closes the connection, which stops the generation
+            answer = await dispatch(self._gate, Errand(request, call, path, raw), self._notices)
+            async with answer.upstream as upstream:  # leaving early closes the connection, which stops the generation
                 call.answered(upstream.status)
-                response, broken = await relay(request, upstream, first=first, watch=call.feed, hide_usage=hide_usage)
+                response, broken = await relay(
+                    request, upstream, first=answer.first, watch=call.feed, hide_usage=answer.added_usage
+                )
+            if broken:
+                self._pool.mark_down(answer.replica, "it broke off an answer")
             call.finish(error="the connection to the backend broke" if broken else None)
             return response
         except Refusal as refused:
@@ -144,77 +125,6 @@ class Proxy:
             self.ended[call.reply.status] += 1
             self._gate.leave(call)
             self._record(request, call)
-
-    async def _dispatch(
-        self, request: web.BaseRequest, call: Call, path: str, raw: bytes
-    ) -> tuple[aiohttp.ClientResponse, bytes, bool]:
-        """Find a replica that answers. Nothing has reached the client yet, so this is the one place that retries."""
-        for tries_left in reversed(range(len(self._pool.replicas))):
-            replica = await self._gate.admit(call)
-            call.sent = time.monotonic()
-            try:
-                async with asyncio.timeout(None) as deadline:
-                    replica.unanswered.add(deadline)
-                    try:
-                        upstream, first, hide_usage = await self._ask(request, call, replica, path, raw)
-                    finally:
-                        replica.unanswered.discard(deadline)
-            except _BROKEN as failure:
-                why = describe_failure(failure)
-                self._pool.mark_down(replica, why)
-                if not self._pool.has_other(replica):
-                    break
-            else:
-                if upstream.status not in UNAVAILABLE:
-                    self._pool.mark_up(replica)
-                elif tries_left and self._pool.has_other(replica):
-                    upstream.close()
-                    self._pool.mark_down(replica, f"it answers HTTP {upstream.status}")
-                    continue
-                return upstream, first, hide_usage
-        raise _unreachable(replica, why)
-
-    async def _ask(
-        self, request: web.BaseRequest, call: Call, replica: Replica, path: str, raw: bytes
-    ) -> tuple[aiohttp.ClientResponse, bytes, bool]:
-        """The reply, what has been read of its body, and whether it holds a usage chunk that only we asked for."""
-        counted = None
-        if call.request and call.protocol.dialect == "openai" and replica.wants_usage:
-            counted = with_usage(raw, call.request)
-        upstream = await self._post(request, replica, path, counted or raw)
-        suspect = counted is not None and upstream.status in (400, 422)
-        first = b""
-        try:
-            # Some servers send headers at once. Holding them until the first chunk keeps a retry possible.
-            while (suspect or len(self._pool.replicas) > 1) and not first and not upstream.content.at_eof():
-                first = (await upstream.content.readchunk())[0]
-        except BaseException:
-            upstream.close()
-            raise
-        if suspect and (b"stream_options" in first or b"include_usage" in first):
-            upstream.close()
-            upstream = await self._post(request, replica, path, raw)
-            if upstream.ok:
-                replica.takes_usage = False
-                self._notices.warn("usage", f"{replica.url} refuses include_usage, so streamed counts are estimates.")
-            return upstream, b"", False
-        return upstream, first, counted is not None
-
-    async def _post(self, request: web.BaseRequest, replica: Replica, path: str, body: bytes) -> aiohttp.ClientResponse:
-        headers = headers_for(request, replica)
-        headers["Accept-Encoding"] = "identity"  # a compressed reply could be neither read nor filtered
-        headers["Content-Length"] = str(len(body))
-        url = replica.target(path)
-        try:
-            upstream = await self._pool.session.post(url, headers=headers, data=_payload(body), allow_redirects=False)
-        except aiohttp.ClientConnectorError:
-            raise
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionError):
-            # The backend may have closed a kept connection just as we took it, which says nothing of its health.
-            session = self._pool.fresh_session
-            upstream = await session.post(url, headers=headers, data=_payload(body), allow_redirects=False)
-        replica.notice(upstream.headers)
-        return upstream
 
     def _record(self, request: web.BaseRequest, call: Call) -> None:
         status, error = call.http_status, call.reply.error
@@ -227,11 +137,6 @@ class Proxy:
             self._notices.warn("request", f"A request to {call.protocol.path} is not a JSON object: it has no trace.")
         else:
             self._recorder.add(call)
-
-
-def _payload(body: bytes) -> bytes | io.BytesIO:
-    """aiohttp writes a file in pieces, and bytes all at once, which would stall every other stream."""
-    return body if len(body) < 2**20 else io.BytesIO(body)
 
 
 def _parse(raw: bytes) -> dict[str, Any] | None:
@@ -247,7 +152,3 @@ def _parse(raw: bytes) -> dict[str, Any] | None:
 def _secrets(request: web.BaseRequest) -> tuple[str, ...]:
     values = [request.headers.get(name, "").rpartition(" ")[2] for name in _CREDENTIALS]
     return tuple(value for value in (*values, *request.query.values()) if len(value) >= 8)
-
-
-def _unreachable(replica: Replica, why: str) -> Refusal:
-    return Refusal(502, "backend_unreachable", f"outlen got no answer from {replica.url}: {why}. Is it running?")

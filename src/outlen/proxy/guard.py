@@ -25,7 +25,7 @@ def _split(authority: str) -> tuple[str, int | None] | None:
 
 def parse_listen(listen: str) -> tuple[str, int]:
     """HOST:PORT, [IPv6]:PORT, or a port alone, which means loopback."""
-    host, port = _split(f":{listen}" if listen.isdigit() else listen) or ("", None)
+    host, port = _split(f":{listen}" if listen.isdecimal() else listen) or ("", None)
     if port is None or port > 65535:
         raise UsageError(f"--listen takes HOST:PORT, such as 127.0.0.1:11435, not {listen!r}.")
     return host or "127.0.0.1", port

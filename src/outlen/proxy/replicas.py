@@ -135,6 +135,8 @@ class Pool:
         self.mark_up(replica)
         if replica.server is None:
             replica.server = "ollama" if "version" in answer else "other"
+            if replica.server == "ollama":
+                return await self.probe(replica, timeout_s)
         # While a load is under way, Ollama still lists the model that it is about to evict.
         if path == "/api/ps" and settled == replica.loads and isinstance(models := answer.get("models"), list):
             replica.loaded = {llm_key(model.get("name")) for model in models if isinstance(model, dict)}

@@ -14,7 +14,8 @@ from aiohttp import web
 from yarl import URL
 
 from outlen.errors import OutlenError, UsageError
-from outlen.proxy.forward import Gate, Proxy
+from outlen.proxy.forward import Proxy
+from outlen.proxy.gate import Gate
 from outlen.proxy.guard import HostGuard, host_guard, parse_listen
 from outlen.proxy.notices import Notices
 from outlen.proxy.recorder import Recorder

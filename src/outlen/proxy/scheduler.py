@@ -15,7 +15,7 @@ from outlen.following import Follower
 from outlen.predictor import Model, Prediction
 from outlen.proxy.admission import Admission, Ticket
 from outlen.proxy.call import Call
-from outlen.proxy.forward import Gate
+from outlen.proxy.gate import Gate
 from outlen.proxy.metrics import CONTENT_TYPE, Metrics
 from outlen.proxy.notices import Notices
 from outlen.proxy.rates import Rates, context_tokens

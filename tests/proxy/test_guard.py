@@ -1,0 +1,55 @@
+import pytest
+
+from outlen.errors import UsageError
+from outlen.proxy.guard import host_guard, parse_listen
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("8080", ("127.0.0.1", 8080)),
+        (":8080", ("127.0.0.1", 8080)),
+        ("0.0.0.0:1", ("0.0.0.0", 1)),
+        ("[::1]:8080", ("::1", 8080)),
+        ("LocalHost:0", ("localhost", 0)),
+    ],
+)
+def test_listen_means_loopback_unless_a_host_is_named(given, meant):
+    assert parse_listen(given) == meant
+
+
+@pytest.mark.parametrize("given", ["", "localhost", "a:b", ":65536", "::1", "http://localhost:80", "²"])
+def test_a_bad_listen_address_is_refused(given):
+    with pytest.raises(UsageError, match="HOST:PORT"):
+        parse_listen(given)
+
+
+@pytest.mark.parametrize(
+    "host",
+    ["localhost:1", "LOCALHOST.", "127.0.0.1:80", "[::1]:80", "192.168.1.9", "host.docker.internal:1", "a.local", ""],
+)
+def test_local_names_are_accepted(host):
+    assert host_guard("127.0.0.1").allows(host)
+
+
+@pytest.mark.parametrize(
+    "host",
+    ["page.example", "localhost.page.example", "127.0.0.1.page.example", "notlocal", "localhost@page.example", "[::1"],
+)
+def test_names_that_anyone_could_own_are_refused_even_when_listening_widely(host):
+    assert not host_guard("0.0.0.0").allows(host)
+
+
+def test_the_address_that_the_client_connected_to_is_accepted():
+    shared = "100.64.0.7"  # neither private nor loopback, as on a VPN
+    assert not host_guard("0.0.0.0").allows(f"{shared}:80", "127.0.0.1")
+    assert host_guard("0.0.0.0").allows(f"{shared}:80", shared)
+
+
+def test_allow_host_takes_names_domains_and_lists():
+    guard = host_guard("127.0.0.1", ["Outlen:11435, other", "*.corp.example"])
+    assert all(map(guard.allows, ["outlen", "outlen:80", "other", "llm.corp.example"]))
+    assert not any(map(guard.allows, ["outlen.example", "notcorp.example"]))
+    assert host_guard("127.0.0.1", ["*"]).allows("page.example")
+    with pytest.raises(UsageError, match="--allow-host"):
+        host_guard("127.0.0.1", ["http://outlen"])

@@ -1,0 +1,460 @@
+"""`collect-traces --listen`, as a process, in front of a backend that the test plays by hand."""
+
+import asyncio
+import gzip
+import http.client
+import json
+import socket
+import stat
+import sys
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from outlen.proxy.relay import MAX_REQUEST_BYTES
+from outlen.traces.store import append, locked
+from support.proxy import Backend, Running, chat, ollama_line, recording, until
+from support.real import free_port
+
+SSE = {"Content-Type": "text/event-stream"}
+TOKEN = b'data: {"choices":[{"index":0,"delta":{"content":"Hi"}}]}\n\n'
+FINISH = b'data: {"choices":[{"index":0,"delta":{},"finish_reason":"stop"}]}\n\n'
+USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":3,"completion_tokens":7}}\n\n'
+DONE = b"data: [DONE]\n\n"
+KEY = "plainlookingsecret"
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with recording(tmp_path_factory.mktemp("proxy"), "--domain", "chat", "--allow-host", "outlen") as both:
+        yield both
+
+
+@pytest.fixture
+def backend(shared):
+    yield shared[1]
+    assert shared[1].idle
+
+
+@pytest.fixture
+def proxy(shared):
+    shared[0].file.write_text("")
+    return shared[0]
+
+
+def exchange(proxy, backend, body, headers=None, path="/api/chat"):
+    pending = proxy.send(path, body, headers)
+    seen = backend.next()
+    seen.finish()
+    assert pending.answer().status == 200
+    return seen
+
+
+def assert_nothing_recorded(proxy, backend):
+    exchange(proxy, backend, chat("marker"))
+    assert [trace["prompt"] for trace in proxy.traces(1)] == ["marker"]
+
+
+def test_each_chunk_reaches_the_client_before_the_next_exists(proxy, backend):
+    raw = b'{ "model":"m",\n "messages":[{"role":"user","content":"Soup?"}] }'
+    pending = proxy.send("/api/chat?x=%2F", raw, {"Host": "outlen:1", "Origin": "http://page.example", "X-Mine": "1"})
+    seen = backend.next()
+    assert (seen.path, seen.body) == ("/api/chat?x=%2F", raw)
+    assert seen.headers["Host"] == f"127.0.0.1:{backend.port}"
+    assert (seen.headers["Origin"], seen.headers["X-Mine"]) == ("http://page.example", "1")
+    assert "User-Agent" not in seen.headers and "Content-Type" not in seen.headers
+    seen.start(headers={"X-Theirs": "2"})
+    response = pending.response()
+    assert response.headers["X-Theirs"] == "2"
+    line = ollama_line("é")
+    for chunk in (line[:9], line[9:], ollama_line(done_reason="stop", eval_count=9, eval_duration=5_000_000)):
+        seen.write(chunk)
+        assert response.read(len(chunk)) == chunk
+    seen.end()
+    assert response.read() == b""
+    (trace,) = proxy.traces(1)
+    wanted = {"prompt": "Soup?", "output_tokens": 9, "status": "ok", "origin": "live", "domain": "chat", "kind": "chat"}
+    assert wanted.items() <= trace.items()
+    assert 0 < trace["ttft_ms"] <= trace["latency_ms"] and trace["generation_ms"] == 5
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_the_usage_chunk_is_seen_only_by_a_client_that_asked(proxy, backend, asked):
+    pending = proxy.send("/v1/chat/completions", chat("Soup?", stream=True, stream_options={"include_usage": asked}))
+    seen = backend.next()
+    assert seen.json["stream_options"] == {"include_usage": True}
+    whole = TOKEN + FINISH + USAGE + DONE
+    seen.reply(whole, headers=SSE | {"Content-Length": len(whole)})
+    assert pending.answer().body == (whole if asked else TOKEN + FINISH + DONE)
+    assert proxy.traces(1)[0]["output_tokens"] == 7
+
+
+def test_a_backend_that_refuses_include_usage_still_serves(tmp_path):
+    with recording(tmp_path) as (proxy, backend):
+        pending = proxy.send("/v1/chat/completions", chat("Soup?", stream=True))
+        backend.next().reply({"error": "no such model"}, 400)
+        assert pending.answer().json == {"error": "no such model"}
+        for first in (True, False):
+            pending = proxy.send("/v1/chat/completions", chat("Soup?", stream=True))
+            if first:
+                backend.next().reply({"error": "unknown field stream_options"}, 400)
+            seen = backend.next()
+            assert "stream_options" not in seen.json
+            seen.reply(TOKEN + FINISH + DONE, headers=SSE)
+            assert pending.answer().body == TOKEN + FINISH + DONE
+        assert proxy.traces(3)[-1]["count_source"] == "estimate"
+
+
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_a_disconnect_reaches_the_backend_and_is_recorded(proxy, backend, tokens):
+    pending = proxy.send("/api/chat", chat("Soup?"))
+    seen = backend.next()
+    if tokens:
+        seen.start().write(ollama_line("a") * tokens)
+        response = pending.response()
+        response.read(len(ollama_line("a")) * tokens)
+        response.close()
+    pending.leave()
+    seen.wait_for_disconnect()
+    (trace,) = proxy.traces(1)
+    assert (trace["status"], trace.get("output_tokens", 0)) == ("cancelled", tokens)
+
+
+def test_a_client_that_leaves_at_done_has_had_its_answer(proxy, backend):
+    pending = proxy.send("/v1/chat/completions", chat("Soup?", stream=True))
+    seen = backend.next().start(headers=SSE).write(TOKEN + FINISH + USAGE + DONE)
+    with pending.response() as response:
+        response.read(len(TOKEN + FINISH + DONE))
+    pending.leave()
+    seen.wait_for_disconnect()
+    assert proxy.traces(1)[0]["status"] == "ok"
+
+
+def test_a_broken_stream_stays_broken(proxy, backend):
+    pending = proxy.send("/api/chat", chat("Soup?"))
+    seen = backend.next().start().write(ollama_line("a"))
+    response = pending.response()
+    assert response.readline() == ollama_line("a")
+    seen.drop()
+    with pytest.raises(http.client.IncompleteRead):
+        response.read()
+    assert proxy.traces(1)[0]["status"] == "error"
+
+
+def test_a_connection_closed_under_a_request_is_tried_once_more(proxy, backend):
+    pending = proxy.send("/api/chat", chat("Soup?"))
+    backend.next().drop()
+    backend.next().finish()
+    assert pending.answer().status == 200
+    assert [trace["status"] for trace in proxy.traces(1)] == ["ok"]
+
+
+def test_a_reply_that_cannot_be_parsed_is_served_and_logged(proxy, backend):
+    pending = proxy.send("/v1/messages", chat("Soup?"))
+    backend.next().reply(b"\xff\x00 not JSON")
+    assert pending.answer().body == b"\xff\x00 not JSON"
+    assert proxy.traces(1)[0]["status"] == "error"
+    assert "has no length" in proxy.log
+
+
+@pytest.mark.parametrize("body", [b"{broken", b"[1]", b"", b"\xff\xfe"])
+def test_a_request_that_cannot_be_parsed_is_for_the_backend_to_judge(proxy, backend, body):
+    assert exchange(proxy, backend, body).body == body
+    assert_nothing_recorded(proxy, backend)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"messages": 5, "model": [], "tools": 1, "options": 2},
+        {"messages": [1, {"role": [], "content": {}}, {"role": "user", "content": [None, {"text": 1}]}]},
+        chat("half an emoji \ud83d", stream=True, max_tokens=10**30),
+    ],
+)
+def test_odd_requests_are_served_and_recorded(proxy, backend, body):
+    pending = proxy.send("/v1/chat/completions", body)
+    backend.next().reply(TOKEN + FINISH + DONE, headers=SSE)
+    assert pending.answer().status == 200
+    assert proxy.traces(1)[0]["status"] == "ok"
+
+
+@pytest.mark.parametrize("status", [401, 500])
+def test_credentials_and_images_are_passed_on_but_never_written(proxy, backend, status):
+    image = "iVBORw0KGgo" * 9
+    parts = [
+        {"type": "text", "text": f"What is ![it](data:image/png;base64,{image})?"},
+        {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{image}"}},
+    ]
+    pending = proxy.send(f"/v1/chat/completions?key={KEY}2", chat(parts), {"Authorization": f"Bearer {KEY}"})
+    seen = backend.next()
+    assert seen.headers["Authorization"] == f"Bearer {KEY}" and seen.prompt == parts
+    seen.reply({"error": f"I dislike {KEY}"}, status)
+    assert pending.answer().status == status
+    (trace,) = proxy.traces(1)
+    assert trace["prompt"] == "What is ![it]([file])?" and trace["error"].startswith(f"HTTP {status}")
+    assert KEY not in proxy.file.read_text() + proxy.log and "iVBOR" not in proxy.file.read_text()
+
+
+def test_malformed_http_is_not_quoted_in_the_log(tmp_path):
+    with recording(tmp_path) as (proxy, _), socket.create_connection(("127.0.0.1", proxy.port)) as client:
+        proxy.expects_bad_http = True
+        for line in (b"GET / HTTP/1.1\r\nHost: localhost\r\n", f"Authorization: Bearer {KEY}\x00\r\n\r\n".encode()):
+            client.sendall(line)
+        assert b" 400 " in client.recv(100)
+        assert KEY not in proxy.log
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX modes")
+def test_the_file_is_private(proxy):
+    assert stat.S_IMODE(proxy.file.stat().st_mode) == 0o600
+    assert stat.S_IMODE(proxy.file.parent.stat().st_mode) == 0o700
+
+
+def test_turns_are_linked_and_background_calls_marked(proxy, backend):
+    second = chat("Soup?")
+    second["messages"] += [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": "Which?"}]
+    tags = "### Task:\nGenerate 1-3 broad tags\n<chat_history>\nUSER: Which?\nASSISTANT: Hi\n</chat_history>"
+    for count, body in enumerate((chat("Soup?"), second, chat(tags), chat("Cake?")), 1):
+        exchange(proxy, backend, body)
+        traces = proxy.traces(count)
+    assert [(trace["kind"], trace["turn"]) for trace in traces] == [("chat", 1), ("chat", 2), ("tags", 1), ("chat", 1)]
+    assert traces[0]["group"] == traces[1]["group"] == traces[2]["group"] != traces[3]["group"]
+
+
+def test_an_upload_streams_through(proxy, backend):
+    client = http.client.HTTPConnection("127.0.0.1", proxy.port)
+    client.putrequest("POST", "/api/blobs/sha256:1")
+    client.putheader("Content-Length", MAX_REQUEST_BYTES + 5)
+    client.endheaders(b"start")
+    seen = backend.next()
+    assert seen.file.read(5) == b"start" and seen.headers["Content-Length"] == str(MAX_REQUEST_BYTES + 5)
+    for _ in range(MAX_REQUEST_BYTES // 2**16):
+        client.send(bytes(2**16))
+        assert seen.file.read(2**16) == bytes(2**16)
+    seen._body = b""
+    seen.reply(b"", 201)
+    assert client.getresponse().status == 201
+    assert_nothing_recorded(proxy, backend)
+
+
+def test_other_routes_keep_their_encoding_cookies_and_redirects(proxy, backend):
+    packed = gzip.compress(b"hello")
+    pending = proxy.send("/metrics", iter([packed]), {"Content-Encoding": "gzip", "Accept-Encoding": "gzip"}, "PUT")
+    seen = backend.next()
+    assert (seen.method, seen.body, seen.headers["Accept-Encoding"]) == ("PUT", packed, "gzip")
+    seen.reply(packed, 307, {"Content-Encoding": "gzip", "Location": "/other", "Set-Cookie": "a=1"})
+    answer = pending.answer()
+    assert (answer.status, answer.body, answer.headers["Set-Cookie"]) == (307, packed, "a=1")
+    assert "Cookie" not in exchange(proxy, backend, None, path="/health").headers
+
+
+def test_head_keeps_its_length(proxy, backend):
+    pending = proxy.send("/", method="HEAD")
+    backend.next().reply(b"", headers={"Content-Length": 17})
+    assert pending.answer().headers["Content-Length"] == "17"
+
+
+def test_curl_is_told_to_continue(proxy, backend):
+    with socket.create_connection(("127.0.0.1", proxy.port)) as client, client.makefile("rb") as lines:
+        client.sendall(
+            b"POST /api/create HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n"
+        )
+        assert lines.readline() + lines.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
+        client.sendall(b"{}")
+        backend.next().reply(b"ok")
+        assert lines.readline().startswith(b"HTTP/1.1 200")
+
+
+def test_loading_a_model_is_not_a_trace(proxy, backend):
+    exchange(proxy, backend, {"model": "m", "keep_alive": 0}, path="/api/generate")
+    assert_nothing_recorded(proxy, backend)
+
+
+def test_a_foreign_host_gets_a_403_that_names_the_flag(proxy, backend):
+    answer = proxy.send("/api/chat", chat("Soup?"), {"Host": "page.example:80"}).answer()
+    assert answer.status == 403 and "--allow-host page.example" in answer.json["error"]
+    assert_nothing_recorded(proxy, backend)
+
+
+def test_a_page_that_the_backend_refuses_leaves_no_trace(proxy, backend):
+    pending = proxy.send("/api/chat", chat("Soup?"), {"Origin": "http://page.example", "Connection": "Origin"})
+    seen = backend.next()
+    assert seen.headers["Origin"] == "http://page.example"
+    seen.reply(b"", 403)
+    assert pending.answer().status == 403
+    assert_nothing_recorded(proxy, backend)
+
+
+def test_it_forwards_only_to_its_backend(proxy, backend):
+    with Backend() as other:
+        address = f"127.0.0.1:{other.port}"
+        assert exchange(proxy, backend, None, path=f"http://{address}/x?y").path == "/x?y"
+        assert exchange(proxy, backend, None, path=f"//{address}/x").path.endswith(f"/{address}/x")
+        assert proxy.send(address, method="CONNECT").answer().status == 400
+        assert proxy.get("/a/%2e%2e/b").status == 400
+        assert other.idle
+
+
+def test_a_prompt_of_several_megabytes_is_recorded_whole(proxy, backend):
+    assert len(exchange(proxy, backend, chat("word " * 2**20)).prompt) == 5 * 2**20
+    assert len(proxy.traces(1)[0]["prompt"]) == 5 * 2**20
+
+
+def test_an_oversized_request_is_refused_before_it_is_sent(proxy, backend):
+    answer = proxy.send("/v1/completions", None, {"Content-Length": MAX_REQUEST_BYTES + 1}).answer()
+    assert answer.status == 413 and "64 MiB" in answer.json["error"]["message"]
+    undeclared = (bytes(2**20) for _ in range(MAX_REQUEST_BYTES // 2**20 + 1))
+    assert proxy.send("/v1/completions", undeclared).answer().status == 413
+
+
+@pytest.mark.parametrize("depth", [101, 100_000])
+def test_deep_nesting_is_refused(proxy, backend, depth):
+    answer = proxy.send("/api/chat", b'{"a":' + b"[" * depth + b"]" * depth + b"}").answer()
+    assert answer.status == 400 and "100 levels" in answer.json["error"]
+
+
+def test_200_streams_at_once_and_a_second_collector_lose_nothing(proxy, backend):
+    with Running("collect-traces", "--backend", backend.url, "--out", proxy.file) as second:
+        pending = [(proxy, second)[n % 11 == 0].send("/api/chat", chat(f"{n} " * 500)) for n in range(220)]
+        streams = [backend.next().start().write(ollama_line("a")) for _ in pending]
+        for seen in streams:
+            seen.write(ollama_line(done_reason="stop", eval_count=int(seen.prompt.split()[0]) + 1)).end()
+        assert {each.answer().status for each in pending} == {200}
+        counts = {int(trace["prompt"].split()[0]): trace["output_tokens"] for trace in proxy.traces(220)}
+    assert counts == {n: n + 1 for n in range(220)}
+
+
+def test_sigterm_drains_and_flushes_and_a_second_signal_cuts_off(tmp_path):
+    with recording(tmp_path) as (proxy, backend):
+        finishing, first = proxy.send("/api/chat", chat("finishes")), backend.next()
+        _stuck, second = proxy.send("/api/chat", chat("stuck")), backend.next()
+        proxy.terminate()
+        until(lambda: "Stopping once 2" in proxy.log)
+        first.finish()
+        assert finishing.answer().status == 200
+        with pytest.raises(ConnectionError):
+            proxy.get("/")
+        proxy.terminate()
+        second.wait_for_disconnect()
+        assert {"requests": 2, "ok": 1, "cancelled": 1, "recorded": 2, "lost": 0}.items() <= proxy.result().items()
+        assert [trace["status"] for trace in proxy.traces()] == ["ok", "cancelled"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_is_logged_once_and_recording_resumes(tmp_path):
+    with recording(tmp_path) as (proxy, backend):
+        proxy.file.unlink()
+        proxy.file.symlink_to("/dev/full")
+        for _ in range(3):
+            exchange(proxy, backend, chat("lost"))
+        until(lambda: "No space left" in proxy.log)
+        proxy.file.unlink()
+        exchange(proxy, backend, chat("kept"))
+        proxy.terminate()
+        result = proxy.result()
+        assert result["ok"] == result["recorded"] + result["lost"] == 4 and result["lost"] > 0
+        assert proxy.traces()[-1]["prompt"] == "kept" and proxy.log.count("No space left") == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX locks")
+def test_a_stalled_file_does_not_delay_answers(proxy, backend):
+    with locked(proxy.file):
+        for _ in range(3):
+            exchange(proxy, backend, chat("Soup?"))
+        assert proxy.traces() == []
+    assert len(proxy.traces(3)) == 3
+
+
+def test_redact_and_retain(tmp_path):
+    file = tmp_path / "private" / "traces.jsonl"
+    file.parent.mkdir()
+    old = json.dumps({"time": "2020-01-01T00:00:00Z", "prompt": "old", "output_tokens": 1}) + "\n"
+    file.write_text(old)
+    with recording(tmp_path, "--redact", "--retain", "30s") as (proxy, backend):
+        assert proxy.traces() == []
+        body = chat("Mail cook@example.org")
+        body["messages"].insert(0, {"role": "system", "content": "Ring +44 20 7946 0958"})
+        assert exchange(proxy, backend, body).json == body
+        (trace,) = proxy.traces(1)
+        assert (trace["prompt"], trace["system"]) == ("Mail [email]", "Ring [phone]")
+        append(file, old.encode())
+        until(lambda: proxy.traces() == [trace], "the next prune")
+
+
+def test_a_dead_backend_gives_502_until_it_is_there(home, monkeypatch):
+    monkeypatch.setenv("OUTLEN_API_KEY", KEY)
+    port, file = free_port(), home / "traces" / "general" / "traces.jsonl"
+    with Running("collect-traces", "--backend", f"127.0.0.1:{port}/v1", traces=file) as proxy:
+        assert "is down" in proxy.log and "reached from the network" not in proxy.log
+        answer = proxy.send("/v1/chat/completions", chat("Soup?")).answer()
+        assert answer.status == proxy.get("/api/tags").status == 502
+        assert f"127.0.0.1:{port}" in answer.json["error"]["message"]
+        with Backend(port) as backend:
+            seen = exchange(proxy, backend, chat("Soup?"))
+            assert seen.path == "/api/chat" and "Authorization" not in seen.headers
+        assert [trace["status"] for trace in proxy.traces(2)] == ["error", "ok"]
+
+
+@pytest.mark.parametrize(("address", "warned"), [("0.0.0.0", True), ("::", True), ("::1", False)])
+def test_listening_widely_is_warned_of(address, warned):
+    from outlen.proxy.notices import Notices
+    from outlen.proxy.running import _announce
+
+    warnings = []
+    _announce(address, [(address, 80)], [], Notices(print, warnings.append))
+    assert any("--allow-host" in warning for warning in warnings) == warned
+
+
+def test_a_websocket_passes_through(tmp_path):
+    async def shout(request):
+        if request.path != "/v1/realtime":
+            return web.Response(status=404)
+        peer = web.WebSocketResponse(protocols=["loud"])
+        await peer.prepare(request)
+        await peer.send_str((await peer.receive_str()).upper())
+        await peer.close(code=4001)
+        return peer
+
+    async def talk(port, listener):
+        runner = web.ServerRunner(web.Server(shout))
+        await runner.setup()
+        await web.SockSite(runner, listener).start()
+        try:
+            async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
+                async with session.ws_connect("/v1/realtime", protocols=["loud"]) as peer:
+                    await peer.send_str("hi")
+                    assert (peer.protocol, await peer.receive_str(), (await peer.receive()).data) == (
+                        "loud",
+                        "HI",
+                        4001,
+                    )
+                with pytest.raises(aiohttp.WSServerHandshakeError, match="404"):
+                    await session.ws_connect("/other")
+        finally:
+            await runner.cleanup()
+
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        with Running("collect-traces", "--backend", f"127.0.0.1:{listener.getsockname()[1]}") as proxy:
+            asyncio.run(talk(proxy.port, listener))
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["--listen", "nowhere"], "HOST:PORT"),
+        (["--listen", "localhost:{port}"], "a port of its own"),
+        (["--listen", ":0", "--retain", "soon"], "30d"),
+        (["--listen", ":0", "--retain", "0d"], "every trace"),
+        (["--listen", ":0", "--out", "traces.csv"], "JSON Lines"),
+    ],
+)
+def test_wrong_usage(cli, backend, args, words):
+    result = cli("collect-traces", "--backend", backend.url, *(arg.format(port=backend.port) for arg in args))
+    assert result.code == 2 and words in result.err
+
+
+def test_a_port_in_use(cli, proxy, backend):
+    result = cli("collect-traces", "--backend", backend.url, "--listen", proxy.port)
+    assert result.code == 1 and "the port is in use" in result.err

@@ -1,0 +1,212 @@
+"""`outlen serve`, as a process. The toy model expects ten tokens for each byte of the prompt."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from support.proxy import Backend, Running, chat, ollama_line, until
+from support.toy import toy_version
+
+SHORT, MEDIUM, LONG = "s", "m" * 40, "l" * 200
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    return toy_version(tmp_path_factory.mktemp("model") / "toy")
+
+
+@pytest.fixture(scope="module")
+def shared(toy):
+    file = toy.parent / "traces.jsonl"
+    options = ("--model", toy, "--max-queue", 4, "--ageing", 0, "--record", file)
+    with Backend() as backend, Running("serve", "--backend", backend.url, *options, traces=file) as proxy:
+        yield proxy, backend
+
+
+@pytest.fixture
+def backend(shared):
+    yield shared[1]
+    assert shared[1].idle
+
+
+@pytest.fixture
+def proxy(shared):
+    yield shared[0]
+    until(lambda: shared[0].metric("outlen_slots_active") == 0, "the slots to be given back")
+
+
+def served_order(proxy, backend, bodies):
+    """Queue the bodies behind a request that holds the slot, and give their indexes as the backend gets them."""
+    pending, holder = [proxy.send("/api/chat", chat("holder"))], backend.next()
+    pending += [proxy.enqueue("/api/chat", body) for body in bodies]
+    order = []
+    for _ in bodies:
+        assert backend.idle
+        holder.finish(eval_duration=10**8)
+        holder = backend.next()
+        order.append(bodies.index(holder.json))
+    holder.finish(eval_duration=10**8)
+    assert {each.answer().status for each in pending} == {200}
+    return order
+
+
+def test_shortest_first_and_a_middle_rank_without_a_prediction(proxy, backend):
+    failures = proxy.metric("outlen_prediction_failures_total")
+    assert served_order(proxy, backend, [chat(LONG), chat(SHORT), chat(""), chat(MEDIUM)]) == [1, 3, 2, 0]
+    assert proxy.metric("outlen_prediction_failures_total") == failures + 1
+
+
+def test_a_long_context_and_a_token_cap_both_count(proxy, backend):
+    history = chat(SHORT)
+    history["messages"].insert(0, {"role": "system", "content": "x" * 100_000})
+    capped = chat(LONG, options={"num_predict": 5})
+    assert served_order(proxy, backend, [history, chat(MEDIUM), capped]) == [2, 1, 0]
+
+
+def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_its_place(proxy, backend):
+    running, holder = proxy.send("/api/chat", chat("holder")), backend.next()
+    waiting = [proxy.enqueue("/api/chat", chat(f"leaves {number}")) for number in range(4)]
+    rejected = proxy.send("/v1/chat/completions", chat(SHORT)).answer()
+    assert rejected.status == 429 and 1 <= int(rejected.headers["Retry-After"]) <= 60
+    assert (proxy.metric("outlen_rejections_total"), proxy.metric("outlen_queue_depth")) == (1, 4)
+    assert proxy.metric("outlen_slots_active", replica=backend.url) == proxy.metric("outlen_slots_total") == 1
+    for each in waiting:
+        each.leave()
+    until(lambda: proxy.metric("outlen_queue_depth") == 0)
+    holder.finish()
+    assert running.answer().status == 200
+    left = until(lambda: [trace for trace in proxy.traces() if trace["prompt"].startswith("leaves")][3:])
+    assert left[0]["status"] == "cancelled" and left[0]["queue_ms"] > 0
+
+
+def test_streams_stay_streams_and_other_routes_skip_the_queue(proxy, backend):
+    running = proxy.send("/api/chat", chat("holder"))
+    holder = backend.next().start().write(ollama_line("a"))
+    response = running.response()
+    assert response.readline() == ollama_line("a")
+    for path, body in (("/api/embed", {"input": "a"}), ("/api/generate", {"model": "m"}), ("/metrics", {})):
+        pending = proxy.send(path, body)
+        backend.next().reply(b"ok")
+        assert pending.answer().body == b"ok"
+    waiting = proxy.enqueue("/api/chat", chat(SHORT))
+    response.close()
+    running.leave()
+    holder.wait_for_disconnect()
+    backend.next().finish()
+    assert waiting.answer().status == 200
+
+
+def test_the_backends_own_health_and_metrics_can_be_reached(proxy, backend):
+    for path in ("/metrics", "/health?full=1"):
+        pending = proxy.send(f"/outlen/replicas/0{path}", method="GET")
+        seen = backend.next()
+        seen.reply(b"theirs")
+        assert (seen.path, pending.answer().body) == (path, b"theirs")
+    assert proxy.get("/outlen/replicas/1/health").status == 404
+    assert proxy.send("/outlen/replicas/0/api/chat", chat(SHORT)).answer().status == 400
+    assert proxy.get("/metrics", {"Host": "page.example"}).status == 403
+
+
+def test_traces_and_metrics_compare_the_prediction_with_the_answer(proxy, backend):
+    def totals():
+        names = ("predicted_tokens_total", "actual_tokens_total", "queue_wait_seconds_count")
+        mistakes = proxy.metric("outlen_answers_total", predicted="short", actual="long")
+        return [*(proxy.metric(f"outlen_{name}") for name in names), mistakes]
+
+    before = totals()
+    pending = proxy.send("/api/chat", chat("compare", model="name-from-a-client"))
+    backend.next().finish(900, eval_duration=9 * 10**9)
+    pending.answer()
+    assert [after - earlier for after, earlier in zip(totals(), before, strict=True)] == [70, 900, 1, 1]
+    assert b"name-from-a-client" not in proxy.get("/metrics").body
+    assert proxy.get("/health").json["speeds"]["name-from-a-client"]["output_tokens_per_s"] == pytest.approx(100, 0.01)
+    (trace,) = until(lambda: [trace for trace in proxy.traces() if trace["prompt"] == "compare"])
+    assert (trace["predicted_tokens"], trace["output_tokens"], trace["generation_ms"]) == (70, 900, 9000)
+    assert trace["queue_ms"] < trace["latency_ms"]
+
+
+def test_shadow_keeps_arrival_order_and_sigterm_serves_the_queue(toy):
+    with Backend() as backend, Running("serve", "--backend", backend.url, "--model", toy, "--shadow") as proxy:
+        assert served_order(proxy, backend, [chat(LONG), chat(MEDIUM, "other"), chat(SHORT)]) == [0, 1, 2]
+        assert proxy.metric("outlen_predicted_tokens_total") == 10 * len("holder" + LONG + MEDIUM + SHORT)
+        running, holder = proxy.send("/api/chat", chat(SHORT)), backend.next()
+        waiting = proxy.enqueue("/api/chat", chat(SHORT))
+        proxy.terminate()
+        until(lambda: "Stopping" in proxy.log)
+        holder.finish()
+        backend.next().finish()
+        assert running.answer().status == waiting.answer().status == 200
+        assert proxy.result() == {"requests": 6, "ok": 6, "error": 0, "cancelled": 0}
+
+
+def test_replicas_share_a_queue_and_a_failure_is_retried_only_before_the_first_byte(toy):
+    with ExitStack() as stack:
+        one, two = stack.enter_context(Backend()), stack.enter_context(Backend())
+        proxy = stack.enter_context(Running("serve", "--backend", one.url, two.url, "--model", toy, "--slots", 3))
+        pending, seen = [], []
+        for number, backend in enumerate([one, two] * 3):
+            pending.append(proxy.send("/api/chat", chat(str(number))))
+            seen.append(backend.next())
+        waiting = proxy.enqueue("/api/chat", chat(LONG))
+        seen[0].start().write(ollama_line("a"))
+        seen[2].start()  # headers alone have not reached the client
+        begun = pending[0].response()
+        assert begun.readline() == ollama_line("a")
+        one.die()
+        with pytest.raises(Exception, match="IncompleteRead"):
+            begun.read()
+        until(lambda: proxy.metric("outlen_queue_depth") == 3)
+        assert proxy.get("/health").json["status"] == "degraded"
+        assert (proxy.metric("outlen_replica_up", replica=one.url), proxy.metric("outlen_retries_total")) == (0, 2)
+
+        listing = proxy.send("/api/tags", method="GET")
+        two.next().reply(b"ok")
+        assert listing.answer().body == b"ok"
+
+        one = stack.enter_context(Backend(one.port))
+        retried = [one.next() for _ in range(3)]
+        assert {each.prompt for each in retried} == {"2", "4", LONG}
+        for each in (*retried[1:], *seen[1::2]):
+            each.finish()
+        retried[0].reply({"error": "Loading model"}, 503)
+        two.next().finish()
+        assert {each.answer().status for each in (*pending[1:], waiting)} == {200}
+
+        one.die()
+        two.die()
+        assert proxy.send("/api/chat", chat(SHORT)).answer().status == 502
+        until(lambda: proxy.get("/health").status == 503)
+        assert proxy.metric("outlen_slots_active") == 0
+
+
+def test_it_follows_an_alias(cli, tmp_path):
+    zoo = tmp_path / "zoo"
+    for slope in (1, 2):
+        assert cli("publish", toy_version(tmp_path / str(slope), slope=slope), "--zoo", zoo).code == 0
+    assert cli("zoo", "promote", "toy:1", "live", "--zoo", zoo).code == 0
+    with Backend() as backend, Running("serve", "--backend", backend.url, "--model", "toy@live", "--zoo", zoo) as proxy:
+        for version, total in ((1, 5), (2, 15)):
+            until(lambda version=version: proxy.metric("outlen_model_info", version=str(version)))
+            pending = proxy.send("/api/chat", chat("12345"))
+            backend.next().finish()
+            pending.answer()
+            assert proxy.metric("outlen_predicted_tokens_total") == total
+            assert cli("zoo", "promote", "toy:2", "live", "--zoo", zoo).code == 0
+        assert "Now predicting with toy:2" in proxy.log
+
+
+@pytest.mark.parametrize(
+    ("args", "code", "words"),
+    [
+        (["recipes"], 2, "--model"),
+        (["--slots", 0], 2, "--slots"),
+        (["--ageing", "nan"], 2, "--ageing"),
+        (["--redact"], 2, "--record"),
+        (["--backend", "{url}/v1"], 2, "twice"),
+        (["--backend", "ftp://localhost"], 2, "http(s)"),
+        (["--model", "absent"], 1, "absent"),
+    ],
+)
+def test_wrong_usage(cli, backend, args, code, words):
+    result = cli("serve", "--backend", backend.url, "--listen", ":0", *(str(a).format(url=backend.url) for a in args))
+    assert result.code == code and words in result.err
