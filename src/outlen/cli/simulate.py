@@ -53,7 +53,7 @@ def simulate(
     requests: Annotated[
         int | None, _count("Requests for each seed. Default: 20,000, or all that were recorded.")
     ] = None,
-    seeds: Annotated[int | None, _count("How many runs to average. Default: 5, or 200 bursts.", 10_000)] = None,
+    seeds: Annotated[int | None, _count("How many runs to average. Default: 3 to 200, by their size.", 10_000)] = None,
     seed: Seed = 0,
     domain: Domain = None,
     where: Where = None,
@@ -79,7 +79,7 @@ def simulate(
     from outlen.evaluation.simulate import simulate as run
 
     _check_range("--load", load, 0.001, 100, "0.8 keeps the slots busy 80% of the time")
-    _check_range("--ageing", ageing, 0, 1e6, "0 is off, and serve's default is 0.1")
+    _check_range("--ageing", ageing, 0, 1e6, "0 is off, and 1 is close to first come first served")
     _check_range("--tokens-per-second", tokens_per_second, 0.001, 1e7, "it is the speed of one answer, such as 30")
     own_times = arrivals == "traces"
     if kv_tokens:

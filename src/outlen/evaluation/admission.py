@@ -88,8 +88,8 @@ def compare(
 
     def stream(planned: Floats, number: int) -> Iterator[Request]:
         rng, rows = np.random.default_rng([seed, number]), np.stack([prompts, tokens, planned], axis=1).astype(int)
-        while True:
-            yield from map(Request._make, rows[rng.integers(len(rows), size=1024)].tolist())
+        while True:  # shuffled passes, so that every seed meets the rare giant answers
+            yield from map(Request._make, rng.permutation(np.tile(rows, (1 + 1000 // len(rows), 1)))[:50_000].tolist())
 
     def run(rule: str, planned: Floats, paced: bool) -> dict[str, Floats]:
         outcomes = []

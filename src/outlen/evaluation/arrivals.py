@@ -28,7 +28,8 @@ def read_arrivals(path: Path, note: Callable[[str], None] = lambda line: None) -
     for column in (*COLUMNS, None):
         report = ReadReport()
         with suppress(Unusable):
-            if times := _parse(list(_cells(path, column, report)), str(path), report, note):
+            times = _parse(list(_cells(path, column, report)), str(path), report, note)
+            if times and (column or not report.skipped):  # with no header, only a clean file is surely one of times
                 break
         if column and any(reason.startswith("the time") for _, reason in report.skipped_rows):
             raise OutlenError(" ".join([f"{path} has no usable times.", *report.details()]))
@@ -39,7 +40,8 @@ def read_arrivals(path: Path, note: Callable[[str], None] = lambda line: None) -
         )
     report.read = len(times)
     for line in report.lines():
-        note(line)
+        if "its count" not in line:  # the table reader's warning about a token count, which is not read here
+            note(line)
     return np.sort(np.array(times) - min(times))
 
 

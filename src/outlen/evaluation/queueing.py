@@ -39,7 +39,7 @@ def waits(arrivals: Floats, service: Floats, expected: Floats, slots: int = 1, a
         else:
             queue.push(request, ranks[request], now)
             waiting += 1
-    return np.array(started) - arrivals
+    return np.asarray(started - arrivals)
 
 
 def separate_waits(

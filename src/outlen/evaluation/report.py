@@ -68,7 +68,7 @@ def _write(
     path: Path, scored: Scored, result: Result, verdict: list[str], is_run: bool = False, show_prompts: bool = False
 ) -> Path:
     manifest, metrics = scored.manifest, result["metrics"]
-    steady = simulate(scored, Scenario(requests=5000), sweep_ageing=False)
+    steady = simulate(scored, Scenario(requests=6000, seeds=5), sweep_ageing=False)
     scores = _Section("Scores", tables=[tables.metrics_table(result), *tables.breakdown_tables(result)])
     if manifest and manifest.metrics:
         scores.tables.insert(0 if is_run else len(scores.tables), _contenders(manifest))
@@ -157,7 +157,8 @@ def _queue(scored: Scored, steady: Result) -> _Section:
         _plot("At load 0.8", tables.queue_setup(steady), plots.queue, steady["policies"], *statistic),
         _plot("In a burst", tables.queue_setup(burst), plots.queue, burst["policies"], *statistic),
     ]
-    table = replace(tables.policy_table(steady), title="At load 0.8, with 95% intervals over seeds")
+    table = tables.policy_table(steady)
+    table = replace(table, title=f"At load 0.8. {table.title}")
     text = " ".join(tables.queue_advice(steady))
     return _Section(
         "How much less would people wait?",

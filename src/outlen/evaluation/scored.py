@@ -122,7 +122,7 @@ def context_tokens(scored: Scored) -> Floats:
         trace.prompt_tokens or (trace.context_chars or len(trace.prompt) + len(trace.system or "")) // 4
         for trace in scored.traces
     ]
-    return np.maximum(np.array(sizes, float), 1)
+    return np.array([max(size, 1) for size in sizes], float)
 
 
 def token_caps(scored: Scored) -> Floats:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def simulate(scored: Scored, scenario: Scenario, sweep_ageing: bool = True) -> d
     servers = scenario.replicas * scenario.slots
 
     def shared(policy: str, ageing: float) -> _Stats:
-        return _measure(work, runs, policy, lambda *requests: waits(*requests, servers, ageing))
+        return _measure(work, runs, policy, partial(waits, slots=servers, ageing=ageing))
 
     stats = {policy: shared(policy, scenario.ageing) for policy in work.beliefs}
     result: dict[str, Any] = {
@@ -70,10 +71,7 @@ def simulate(scored: Scored, scenario: Scenario, sweep_ageing: bool = True) -> d
     }
     if servers > 1:
         queues = scenario.replicas if scenario.replicas > 1 else scenario.slots
-
-        def dealt(arrivals: Floats, service: Floats, expected: Floats) -> Floats:
-            return separate_waits(arrivals, service, expected, queues, servers // queues, scenario.ageing)
-
+        dealt = partial(separate_waits, queues=queues, slots=servers // queues, ageing=scenario.ageing)
         result["separate_queues"] = {policy: _summary(_measure(work, runs, policy, dealt)) for policy in stats}
     fcfs, oracle = result["policies"]["fcfs"], result["policies"]["oracle"]
     result["ordering_matters"] = fcfs["mean_wait_s"] - oracle["mean_wait_s"] >= WORTHWHILE * fcfs["mean_latency_s"]
@@ -89,7 +87,8 @@ def _plan(scored: Scored, work: Workload, scenario: Scenario) -> tuple[list[_Run
     """The same requests and arrivals are used for every policy, so that their differences are not luck."""
     shares = None if scenario.mix is None else class_weights(work, scenario.mix)
     servers, service_s = scenario.replicas * scenario.slots, mean_service(work, shares)
-    rngs = np.random.default_rng(scenario.seed).spawn(scenario.seeds or (200 if scenario.burst else 5))
+    count = scenario.burst or scenario.requests or (20_000 if scenario.times is None else len(scenario.times))
+    rngs = np.random.default_rng(scenario.seed).spawn(scenario.seeds or min(max(200_000 // count, 3), 200))
     load, notes = scenario.load, []
     if scenario.burst:
         kind, load = "burst", None
@@ -107,7 +106,7 @@ def _plan(scored: Scored, work: Workload, scenario: Scenario) -> tuple[list[_Run
         arrivals, load = _at_load(times, len(times) * service_s / servers, load)
         kind, runs = "recorded", [_Run(arrivals, draw_requests(work, len(times), shares, rng)) for rng in rngs]
     else:
-        kind, load, count = "poisson", load or DEFAULT_LOAD, scenario.requests or 20_000
+        kind, load = "poisson", load or DEFAULT_LOAD
         gap = service_s / (servers * load)
         runs = [_Run(rng.exponential(gap, count).cumsum(), draw_requests(work, count, shares, rng)) for rng in rngs]
     if load is not None and load >= 1:

@@ -6,7 +6,6 @@ from typing import Any
 
 from outlen.classes import LABELS
 from outlen.evaluation.policy import DEFAULT_AGEING
-from outlen.evaluation.simulate import KEEP_GAIN
 
 Result = Mapping[str, Any]
 
@@ -73,6 +72,7 @@ def breakdown_tables(result: Result) -> list[Table]:
         "length_ratio": ("act./exp.", ".2f"),
         "p90_coverage": ("in p90", ".0%"),
     }
+    columns = {key: column for key, column in columns.items() if result["metrics"].get(key, 0) is not None}
     tables = []
     for name, found in result["breakdown"].items():
         parts = found["parts"]
@@ -140,7 +140,7 @@ def policy_table(result: Result) -> Table:
         for name, own in result["policies"].items()
     ]
     header = ["", "mean wait, s", "share of oracle's gain", "short P50", "long mean"]
-    return Table("Policies, with 95% intervals over seeds", header, rows)
+    return Table("Waits (95% intervals over seeds), and changes in latency", header, rows)
 
 
 def class_table(result: Result) -> Table:
@@ -210,9 +210,10 @@ def queue_advice(result: Result) -> list[str]:
     best = result["recommended_ageing"]
     if rows := {row["ageing"]: row["gains"]["mean_wait_change"] for row in result["ageing"]}:
         kept = rows[best] / rows[0.0] if rows[0.0] < 0 else 1.0
-        why = "the strongest that keeps" if kept >= KEEP_GAIN else "the gentlest tried, which keeps"
         default = " (the default)" * (best == DEFAULT_AGEING)
-        lines.append(f"Recommended: `outlen serve --ageing {best}`{default}, {why} {min(kept, 1):.0%} of the saving.")
+        lines.append(
+            f"Recommended: `outlen serve --ageing {best}`{default}. It keeps {min(kept, 1):.0%} of the saving."
+        )
     elif result["setup"]["arrivals"] == "burst":
         lines.append(f"Ageing does not reorder requests that arrive together, so keep serve's default of {best}.")
     return lines

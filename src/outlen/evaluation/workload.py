@@ -77,7 +77,7 @@ def class_weights(work: Workload, mix: tuple[float, float, float]) -> Floats:
     for index, label in enumerate(LABELS):
         if mix[index] and not (work.classes == index).any():
             raise OutlenError(f"--mix asks for {label} requests, but the traces have none. Give {label} a share of 0.")
-    return np.array(mix) / sum(mix)
+    return np.array([share / sum(mix) for share in mix])
 
 
 def mean_service(work: Workload, shares: Floats | None) -> float:
@@ -87,9 +87,14 @@ def mean_service(work: Workload, shares: Floats | None) -> float:
 
 
 def draw_requests(work: Workload, count: int, shares: Floats | None, rng: np.random.Generator) -> Ints:
-    """Row numbers, drawn with replacement. With `shares`, the classes come in exactly that mix, shuffled."""
+    """Row numbers in random order. With `shares`, the classes come in exactly that mix.
+
+    Every row is used as evenly as `count` allows, so that a rare giant answer doesn't give each seed its own load.
+    """
     if shares is None:
-        return rng.integers(len(work.service), size=count)
+        return rng.permutation(np.resize(rng.permutation(len(work.service)), count))
     counts = np.diff(np.round(np.cumsum(shares) * count).astype(int), prepend=0)
-    picks = [rng.choice(np.flatnonzero(work.classes == c), size) for c, size in enumerate(counts) if size]
+    picks = [
+        np.resize(rng.permutation(np.flatnonzero(work.classes == c)), size) for c, size in enumerate(counts) if size
+    ]
     return rng.permutation(np.concatenate(picks))

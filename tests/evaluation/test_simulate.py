@@ -1,0 +1,148 @@
+import subprocess
+import sys
+
+import pytest
+
+from outlen.traces.record import Trace
+from support.evaluation import mark_trained, toy_traces, write_traces
+from support.toy import toy_version
+
+SMALL = ("--requests", 1500, "--seeds", 2)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return toy_version(tmp_path / "toy")
+
+
+@pytest.fixture
+def simulate(cli, model, tmp_path):
+    def run(*flags, traces=None):
+        return cli("simulate", model, write_traces(tmp_path / "traces.jsonl", traces or toy_traces()), *flags)
+
+    return run
+
+
+def test_the_command_meets_pollaczek_khinchine_and_ranks_the_policies(simulate):
+    traces = toy_traces(noise=0.5)
+    found = simulate(
+        "--load", 0.6, "--tokens-per-second", 50, "--requests", 8000, "--seeds", 3, "--json", traces=traces
+    ).json
+    times = [trace.output_tokens / 50 for trace in traces]
+    wait = {name: policy["mean_wait_s"] for name, policy in found["policies"].items()}
+    assert wait["fcfs"] == pytest.approx(0.6 * sum(t * t for t in times) / sum(times) / (2 * 0.4), rel=0.08)
+    assert wait["oracle"] < wait["predicted"] < wait["fcfs"]
+    assert wait["prompt_length"] == pytest.approx(wait["predicted"])  # which is all that the toy reads
+    gains = found["policies"]["predicted"]["gains"]
+    assert gains["share_of_oracle"] == pytest.approx(
+        (wait["fcfs"] - wait["predicted"]) / (wait["fcfs"] - wait["oracle"])
+    )
+    assert gains["short_p50_change"] < 0 < gains["long_p99_change"]
+    savings = {row["ageing"]: wait["fcfs"] - row["mean_wait_s"] for row in found["ageing"]}
+    best = found["recommended_ageing"]
+    assert savings[best] >= 0.85 * savings[0] > max(saving for ageing, saving in savings.items() if ageing > best)
+
+
+def test_the_summary_reads_well_and_repeats(simulate):
+    first = simulate(*SMALL, "--replicas", 2).out
+    for words in ("P99", "one for each replica", "The price for long requests", "outlen serve --ageing"):
+        assert words in first
+    assert first == simulate(*SMALL, "--replicas", 2).out != simulate(*SMALL, "--replicas", 2, "--seed", 1).out
+
+
+def test_one_shared_queue_beats_one_each(simulate):
+    found = simulate(*SMALL, "--slots", 3, "--json").json
+    assert found["policies"]["fcfs"]["mean_wait_s"] < found["separate_queues"]["fcfs"]["mean_wait_s"]
+
+
+def test_it_says_when_ordering_cannot_matter(simulate):
+    assert "load is too low" in simulate(*SMALL, "--load", 0.1).out
+    assert "too alike" in simulate(*SMALL, traces=toy_traces(output_tokens=100)).out
+    assert "load is too low" in simulate("--burst", 2, "--slots", 4).out
+    assert "waits grow" in simulate(*SMALL, "--load", 1.5).err
+
+
+def test_a_misleading_model_is_not_praised(simulate):
+    traces = [Trace(prompt="a" * size, output_tokens=1000 // size) for size in range(1, 50)]
+    assert "does not clearly shorten" in simulate(*SMALL, traces=traces).out
+
+
+def test_a_burst_has_exactly_the_mix_that_was_asked_for(simulate):
+    traces = [Trace(prompt="a" * (tokens // 10), output_tokens=tokens) for tokens in (30, 300, 900)]
+    found = simulate("--burst", 100, "--mix", "1:0:1", "--seeds", 9, "--json", traces=traces).json
+    predicted = found["policies"]["predicted"]
+    assert predicted["classes"]["medium"] is None
+    assert predicted["max_latency_s"] == 50 * 1 + 50 * 30
+    assert 25.5 <= predicted["classes"]["short"]["p50_latency_s"] <= 25.5 + 30
+    assert "have none" in simulate("--burst", 9, "--mix", "1:0:1", traces=traces[:2]).err
+
+
+def test_traces_replay_at_their_own_times_with_their_measured_service(simulate):
+    def row(second, size, **timings):
+        return Trace(prompt="a" * size, output_tokens=100, time=f"2026-01-01T00:00:{second:02}Z", **timings)
+
+    traces = [row(1, 50, latency_ms=9000, ttft_ms=1000), row(0, 9, generation_ms=8000, prefill_ms=2000), row(2, 5)]
+    traces.append(Trace(prompt="undated", output_tokens=5))
+    flags = ("--arrivals", "traces", "--tokens-per-second", 100, "--json")
+    found = simulate(*flags, traces=traces)
+    assert found.json["policies"]["fcfs"]["mean_wait_s"] == pytest.approx((0 + 9 + 16) / 3)
+    assert found.json["policies"]["predicted"]["mean_wait_s"] == pytest.approx((0 + 10 + 8) / 3)
+    assert "no arrival time" in found.err
+    assert simulate(*flags, "--ignore-timings", traces=traces).json["policies"]["fcfs"]["mean_wait_s"] == 0
+
+
+def test_recorded_arrivals_are_stretched_only_when_a_load_is_given(simulate, tmp_path):
+    (tmp_path / "times.csv").write_text("time\n" + "".join(f"{second}\n" for second in range(100)))
+    flags, traces = ("--arrivals", tmp_path / "times.csv", "--seeds", 2, "--json"), toy_traces(output_tokens=60)
+    recorded, stretched = simulate(*flags, traces=traces).json, simulate(*flags, "--load", 0.5, traces=traces).json
+    assert (recorded["setup"]["load"], recorded["policies"]["fcfs"]["mean_wait_s"]) == pytest.approx((200 / 99, 49.5))
+    assert (stretched["setup"]["load"], stretched["policies"]["fcfs"]["mean_wait_s"]) == (0.5, 0)
+
+
+def test_rows_that_were_trained_on_are_left_out(simulate, model):
+    mark_trained(model, toy_traces()[:100])
+    found = simulate(*SMALL, "--json")
+    assert found.json["rows"] == 200 and "Left out 100 of 300" in found.err
+    none_left = simulate(traces=toy_traces()[:100])
+    assert none_left.code == 1 and "--keep-trained" in none_left.err
+    assert simulate(*SMALL, "--json", "--keep-trained").json["rows"] == 300
+
+
+def test_kv_mode_compares_the_four_rules_and_copes_with_a_tiny_cache(simulate):
+    flags = ("--requests", 200, "--seeds", 2, "--kv-tokens")
+    assert list(simulate(*flags, 8000, "--json").json["kv"]["traces"]) == ["optimistic", "max_tokens", "p90", "oracle"]
+    tiny = simulate(*flags, 20)
+    assert "Optimistic admission loses" in tiny.out and "alone fill the cache" in tiny.err and "Cut " in tiny.err
+    assert "Raise --kv-tokens" in simulate(*flags, 1).err
+    assert "not of bytes" in simulate(*flags, 10**9).err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--load 0",
+        "--load nan",
+        "--ageing -1",
+        "--tokens-per-second inf",
+        "--mix 1:1",
+        "--mix 0:0:0",
+        "--slots 0",
+        "--burst 5 --load 0.5",
+        "--kv-tokens 900 --slots 2",
+        "--max-tokens 5",
+        "--arrivals traces --mix 1:0:1",
+    ],
+)
+def test_wrong_usage_names_the_flag(simulate, flags):
+    found = simulate(*flags.split())
+    assert found.code == 2 and flags.split()[0] in found.err
+
+
+def test_it_needs_no_extra(model, tmp_path):
+    extras = ["scipy", "sklearn", "matplotlib", "jinja2", "pyarrow", "pandas", "ijson", "aiohttp", "onnx", "xgboost"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({extras})); from outlen.cli import main; main()"
+    traces = write_traces(tmp_path / "traces.jsonl", toy_traces())
+    done = subprocess.run(
+        [sys.executable, "-c", code, "simulate", model, traces, "--burst", "9"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "oracle" in done.stdout, done.stderr
