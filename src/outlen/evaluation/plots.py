@@ -38,7 +38,7 @@ def svg(draw: Callable[..., None], *data: Any) -> str:
     """Run one of this module's plots. It leaves pyplot and the caller's style alone."""
     with style.context(["default", _STYLE]):
         figure = Figure(figsize=(5.2, 3.3))
-        figure.subplots_adjust(left=0.14, right=0.97, bottom=0.15, top=0.9)  # automatic layout triples the time
+        figure.subplots_adjust(left=0.14, right=0.955, bottom=0.15, top=0.9)  # automatic layout triples the time
         draw(figure.add_subplot(), *data)
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
@@ -150,14 +150,16 @@ def learning_curve(axes: Axes, points: Sequence[Mapping[str, float]]) -> None:
 
 def queue(axes: Axes, policies: Mapping[str, Any], statistic: str, title: str) -> None:
     present = [label for label in LABELS if policies["fcfs"]["classes"][label]]
+    longest = max(own["classes"][label][statistic] for own in policies.values() for label in present)
+    unit, size = ("minutes", 60) if longest >= 1000 else ("seconds", 1)  # four digits don't fit over a bar
     for position, ((name, own), colour) in enumerate(zip(policies.items(), (GREY, SKY, BLUE, GREEN), strict=True)):
-        values = [own["classes"][label][statistic] for label in present]
+        values = [own["classes"][label][statistic] / size for label in present]
         bars = axes.bar(
             np.arange(len(present)) + 0.22 * (position - 1.5), values, 0.2, color=colour, label=POLICIES[name]
         )
         axes.bar_label(bars, [number(value, "s") for value in values], fontsize=7.5, padding=1)
     axes.set_xticks(range(len(present)), present)
-    axes.set(ylabel=title, xlabel="actual class")
+    axes.set(ylabel=f"{title}, {unit}", xlabel="actual class")
     axes.margins(y=0.1)
     axes.locator_params(axis="y", nbins=5)
     _legend(axes)

@@ -152,10 +152,11 @@ def _predictions(scored: Scored, result: Result) -> _Section:
 
 def _queue(scored: Scored, steady: Result) -> _Section:
     burst = simulate(scored, Scenario(burst=100, seeds=30))
-    statistic = ("p50_latency_s", "median latency, s")
+    # Under steady load the median hides what long requests pay.
+    mean, median = ("mean_latency_s", "mean latency"), ("p50_latency_s", "median latency")
     found = [
-        _plot("At load 0.8", tables.queue_setup(steady), plots.queue, steady["policies"], *statistic),
-        _plot("In a burst", tables.queue_setup(burst), plots.queue, burst["policies"], *statistic),
+        _plot("At load 0.8", tables.queue_setup(steady), plots.queue, steady["policies"], *mean),
+        _plot("In a burst", tables.queue_setup(burst), plots.queue, burst["policies"], *median),
     ]
     table = tables.policy_table(steady)
     table = replace(table, title=f"At load 0.8. {table.title}")

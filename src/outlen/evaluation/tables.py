@@ -67,9 +67,9 @@ def breakdown_tables(result: Result) -> list[Table]:
     columns = {
         "rows": ("rows", ","),
         "tau": ("tau", ".2f"),
-        "prompt_length_tau": ("length's tau", ".2f"),
-        "mae_tokens": ("error", ",.0f"),
-        "length_ratio": ("act./exp.", ".2f"),
+        "prompt_length_tau": ("prompt length tau", ".2f"),
+        "mae_tokens": ("mean error", ",.0f"),
+        "length_ratio": ("actual/expected", ".2f"),
         "p90_coverage": ("in p90", ".0%"),
     }
     columns = {key: column for key, column in columns.items() if result["metrics"].get(key, 0) is not None}
