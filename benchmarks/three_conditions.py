@@ -40,6 +40,7 @@ from outlen.evaluation.policy import DEFAULT_AGEING
 from outlen.home import bundled
 from outlen.traces.read import PromptRow, read_traces
 from outlen.traces.record import prompt_key
+from outlen.zoo.manifest import HASHES
 
 CONDITIONS = ("direct", "general", "recipes")
 CLASSES = ("short", "long")
@@ -174,13 +175,18 @@ def describe_run(bursts, labels, slots):
 
 def experiment(args):
     models = {"general": outlen.load(args.general), "recipes": outlen.load(args.recipes)}
+    for name, model in models.items():
+        if HASHES not in model.manifest.files:
+            note(f"Warning: the {name} predictor does not list its training prompts, so none can be ruled out.")
     burst = choose_burst(held_out(list(read_traces(args.traces)), models.values()), args.burst, args.seed)
     if seconds := sum(trace.latency_ms or 0 for trace in burst) / 1000:
         note(f"At the recorded speed and lengths, this takes {seconds * args.runs * len(CONDITIONS) / 60:.0f} minutes.")
     settings = ("burst", "max_tokens", "slots", "ageing", "gap", "seed")
     result = {
         "complete": False,
-        "predictors": {name: f"{model.name}:{model.version} ({model.variant})" for name, model in models.items()},
+        "predictors": {
+            name: f"{model.name}:{model.version or 'unpublished'} ({model.variant})" for name, model in models.items()
+        },
         "classes": f"by recorded length: short under {THRESHOLDS[0]} tokens, long from {THRESHOLDS[1]}",
         "workload": {**{name: getattr(args, name) for name in settings}, "prompts_could_be_cached": True},
         "runs": [],
