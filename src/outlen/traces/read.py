@@ -144,7 +144,7 @@ class _Reader:
                 yield place, {"prompt": row}
             elif not isinstance(row, dict):
                 yield place, row if isinstance(row, Bad) else Bad("not a JSON object")
-            elif row.get("format_version") is not None and not self.options.columns:
+            elif row.get("format_version") is not None and row.keys().isdisjoint(self.options.columns.values()):
                 yield place, _own(row, source, place)
             elif otel.is_otel(row):
                 has_spans = True
@@ -171,7 +171,10 @@ class _Reader:
             return [logs.body_fields(request) if request else Bad(f"{logs.NO_PROMPT}; it is in the batch's input file")]
         if ("chat" in row or "history" in row) and chats.is_open_webui(row):
             return chats.open_webui(row)
-        return logs.exchanges(row, self.plan(tuple(row)), every_answer=self.need_lengths)
+        plan = self.plan(tuple(row))
+        if plan.missing and plan.has_prompt:
+            source.note(f"some or all rows have no field named {plan.missing[0]!r}.")
+        return logs.exchanges(row, plan, every_answer=self.need_lengths)
 
 
 def _check_version(row: dict[str, Any], source: Source, place: int) -> None:
@@ -193,6 +196,5 @@ def _own(row: dict[str, Any], source: Source, place: int) -> Exchange | Trace:
     try:
         return from_dict(row)
     except msgspec.ValidationError:  # it has been through CSV, pandas or an editor
-        present = {name: value for name, value in row.items() if value is not None}
-        extra = {name: value for name, value in present.items() if name not in (*FIELDS, "format_version")}
-        return {name: value for name, value in present.items() if name not in extra} | {"extra": extra}
+        extra = {name: value for name, value in row.items() if name not in (*FIELDS, "format_version")}
+        return {name: value for name, value in row.items() if name not in extra} | {"extra": extra}

@@ -5,7 +5,11 @@ Every pattern starts only at the edge of a run, or has a bounded length, so the 
 
 import re
 
-_EMAIL = re.compile(r"(?<![\w.%+-])[\w.%+'-]{1,128}+@(?:[\w-]{1,63}+\.){1,8}[^\W\d_]{2,24}")
+_LETTER = "A-Za-z\u00c0-\u052f"  # not \w: Chinese and Japanese put no space around an address
+_LOCAL = f"{_LETTER}0-9_.%+-"
+_EMAIL = re.compile(
+    rf"(?<![{_LOCAL}])[{_LOCAL}]['{_LOCAL}]{{0,128}}+@(?:[{_LETTER}0-9-]{{1,63}}+\.){{1,8}}[{_LETTER}]{{2,24}}"
+)
 _PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----(?:[\w\s+/=:,\\]++|-(?!----))*+(?:-----END [A-Z ]{0,50}-----)?"
 )

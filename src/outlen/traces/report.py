@@ -38,6 +38,7 @@ class ReadReport:
     read: int = 0
     skipped: int = 0
     counted: Counter[str] = field(default_factory=Counter)  # lengths that we worked out: "estimate" or "tokenizer"
+    numeric_answers: int = 0
     notes: dict[str, None] = field(default_factory=dict)
     skipped_rows: Problems = field(default_factory=dict)
     dropped_values: Problems = field(default_factory=dict)
@@ -67,6 +68,8 @@ class ReadReport:
                 f"{plural(estimated, 'answer')} had no token count, so the length was estimated from the text "
                 "and marked count_source=estimate. For exact counts, pass --tokenizer."
             )
+        if self.numeric_answers > 0.9 * self.counted.total():
+            lines.append("The answers are bare numbers. If they are token counts, name them with --tokens-column.")
         return lines
 
     def to_json(self) -> dict[str, Any]:

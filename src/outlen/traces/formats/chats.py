@@ -19,6 +19,7 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model", "function_call"), "assistant"),
     **dict.fromkeys(("function", "observation"), "tool"),
 }
+_SYSTEM_MESSAGES = 100  # each one copies those before it
 # ShareGPT's long conversations were published in parts, such as J410gdS_0 and J410gdS_27.
 _PART = re.compile(r"(?![A-Z]?[a-z]+_)([A-Za-z0-9]{7})_[0-9]+")
 
@@ -61,10 +62,11 @@ class Context:
     chars: int = 0
     turn: int = 0
     previous: int | None = None
+    systems: int = 0
 
     def then(self, said: dict[str, Any]) -> "Context":
         role, text = said["role"], content_text(said.get("content"))
-        is_system = role in ("system", "developer") and text
+        is_system = role in ("system", "developer") and text != "" and self.systems < _SYSTEM_MESSAGES
         return Context(
             self,
             said,
@@ -73,6 +75,7 @@ class Context:
             self.chars + len(text),
             self.turn + (role == "user"),
             len(text) if role == "assistant" else self.previous,
+            self.systems + is_system,
         )
 
     @property

@@ -36,7 +36,7 @@ def _error(value: Any, _: Locale) -> str | None:
 
 
 def _millis(value: Any, locale: Locale, scale: float = 1) -> float:
-    result = values.number(value, locale.decimal) * scale
+    result = values.number(values.without_unit(value, "ms" if scale == 1 else "s"), locale.decimal) * scale
     if not result <= 1e12:
         raise ValueError("is too large")
     return result
@@ -66,7 +66,7 @@ _PARSERS: dict[str, Callable[[Any, Locale], Any]] = {
     **dict.fromkeys(_LABELS, lambda value, _: values.text(value).strip()),
     **dict.fromkeys(
         ("output_tokens", "prompt_tokens", "total_tokens", "context_chars", "turn", "previous_answer_chars"),
-        lambda value, locale: values.count(value, locale.decimal),
+        lambda value, locale: values.count(values.without_unit(value, "tokens"), locale.decimal),
     ),
     **dict.fromkeys(("latency_ms", "ttft_ms", "queue_ms", "load_ms", "prefill_ms", "generation_ms"), _millis),
     "latency_s": lambda value, locale: round(_millis(value, locale, 1e3), 6),
@@ -141,6 +141,7 @@ def to_trace(exchange: Exchange, source: Source, place: int, counter: TokenCount
         elif answer:
             fields |= {"output_tokens": counter.count(answer), "count_source": counter.name}
             source.report.counted[counter.name] += 1
+            source.report.numeric_answers += answer.removesuffix(".0").isdecimal()
             # The answer is not stored. This lets a second import know it again, whatever counts it then.
             fields.setdefault(
                 "id", hashlib.blake2b(f"{fields['prompt']}\0{answer}".encode(), digest_size=8).hexdigest()

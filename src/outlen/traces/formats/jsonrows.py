@@ -16,7 +16,8 @@ from outlen.traces.jsontext import TooDeep, check_depth, loads, well_formed
 Rows = Iterator[tuple[int, Any]]
 
 _WRAPPERS = frozenset({"data", "rows", "records", "results", "items", "traces", "logs", "batches", "resourceSpans"})
-_GAP = re.compile(r"(?:[\s,]++|//[^\r\n]*+(?=[\r\n])|/\*[^*]*+\*/)*+")
+# Between items, hand-edited and pasted files have spare commas, comments and Markdown fences.
+_GAP = re.compile(r"(?:[\s,\ufeff]++|//[^\r\n]*+(?=[\r\n])|```[a-z]*+|/\*[^*]*+\*/)*+")
 _HALF_PAIR = re.compile(r"\\u[dD][89a-fA-F]")
 _CUT_OFF = "cut off, as by a crash"
 _decode = json.JSONDecoder(strict=False).raw_decode
@@ -40,12 +41,12 @@ def _is_jsonl(lines: list[str], suffix: str) -> bool:
         return False
     if suffix in (".jsonl", ".ndjson") or start.startswith('{"format_version"'):
         return True
-    return len(lines) > 1 and all(line.startswith(("{", '"')) and len(line) < PIECE for line in lines[1:3])
+    return len(lines) > 1 and all(line.startswith(("{", '"', "\ufeff")) and len(line) < PIECE for line in lines[1:3])
 
 
 def _line_rows(source: Source) -> Rows:
     for number, line in source.lines():
-        if text := line.strip(" \t\r\n\0\x1a\x1e").removesuffix(","):
+        if text := line.strip(" \t\r\n\0\x1a\x1e\ufeff").removesuffix(","):
             try:
                 value = loads(text)
             except TooDeep as error:

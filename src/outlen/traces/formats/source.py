@@ -151,14 +151,13 @@ class Source:
         try:
             while piece := text.readline(PIECE):
                 if not piece.isascii():
-                    # Joined files have a byte-order mark in the middle too.
                     piece = piece.lstrip("\ufeff") if at_start else piece
                     if is_utf8 and _UNDECODED.search(piece):
                         piece = self._repair(piece)
                     elif not is_utf8 and "\ufffd" in piece:
                         self.note(f"some bytes are not valid {encoding}, and were read as U+FFFD.")
+                at_start = False
                 if piece:
-                    at_start = piece[-1] in "\r\n"
                     yield piece
         except UnicodeError as error:
             raise OutlenError(f"{self.name} is not {encoding} ({error}). Name its encoding with --encoding.") from None

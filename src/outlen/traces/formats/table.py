@@ -88,8 +88,8 @@ def _unix(text: str) -> str:
 
 
 def _repeats(cells: list[str], names: list[str]) -> bool:
-    """Joined files have their header again."""
-    return cells[0].strip() == names[0] and [cell.strip() for cell in cells] == names
+    """Joined files have their header again, perhaps after a byte-order mark."""
+    return names[0] in cells[0] and [cell.strip(' \ufeff"') for cell in cells] == names
 
 
 def _is_total(cells: list[str], row: dict[str, str], fields: dict[str, str]) -> bool:

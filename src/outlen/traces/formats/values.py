@@ -21,6 +21,7 @@ _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])([0-9]{3})")
 _DATE = re.compile(r"([0-9]{1,4})([./-])([0-9]{1,2})\2([0-9]{1,4})(?:,? +|T|$)(.*)")
 _CLOCK = re.compile(r"(?:([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}(?:[.,][0-9]+)?))?)? ?([AP]M)? ?(Z|[+-][0-9:]{2,5})?")
 _WORDY_DATES = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d-%b-%Y", "%d-%b-%y")
+_WIDE = {0x2212: "-"} | {code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -45,7 +46,7 @@ def is_blank(value: Any) -> bool:
 
 def number(value: Any, decimal: str | None) -> float:
     if isinstance(value, str):
-        result = _spelled_number(value.strip().replace("−", "-"), decimal)
+        result = _spelled_number(_ascii(value.strip()), decimal)
     elif isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         result = float(min(max(value, -1e30), 1e30))
     else:
@@ -53,6 +54,15 @@ def number(value: Any, decimal: str | None) -> float:
     if result < 0:
         raise ValueError("is negative")
     return result
+
+
+def _ascii(text: str) -> str:
+    return text if text.isascii() else text[:40].translate(_WIDE)
+
+
+def without_unit(value: Any, unit: str) -> Any:
+    """Drops the column's own unit, as in "412 tokens". Any other unit stays, and so is reported."""
+    return value.strip().lower().removesuffix(unit) if isinstance(value, str) else value
 
 
 def _spelled_number(text: str, decimal: str | None) -> float:
