@@ -12,8 +12,8 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, TypeVar
 
-DEFAULT_AGEING = 0.1
-"""Ten seconds of waiting make up for one second of expected work. 0 is pure shortest first."""
+DEFAULT_AGEING = 0.03
+"""About 33 seconds of waiting make up for one of expected work. docs/simulating.md measures the alternatives."""
 
 Item = TypeVar("Item", bound=Hashable)
 _Entry = tuple[float, int, Item]
