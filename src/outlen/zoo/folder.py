@@ -43,10 +43,6 @@ class Folder(WritableStore):
         _sync(target.parent)
         return True
 
-    def discard(self, folder: str) -> None:
-        if (self.root / folder).exists():
-            shutil.rmtree(self.root / folder)
-
     def update(self, change: Callable[[Index], Index]) -> Index:
         before = self.index(missing_ok=True)
         if (after := change(before)) != before:

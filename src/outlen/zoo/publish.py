@@ -58,7 +58,9 @@ def publish(folder: Path, store: WritableStore, name: str | None = None, prompt_
             claimed, entry = _claim(store, replace(source, name=name), contents, first)
 
             def add(index: Index) -> Index:
-                if twin(index):  # a concurrent publisher of the same model got there first
+                if twin(index):
+                    # A concurrent publisher of the same model got there first. Our files stay, unlisted: deleting
+                    # them could race with a third publisher.
                     return index
                 if index.listing(name).versions.get(claimed, entry).manifest_sha256 != entry.manifest_sha256:
                     raise OutlenError(f"Another publisher took {name}:{claimed} meanwhile. Publish again.")
@@ -67,8 +69,6 @@ def publish(folder: Path, store: WritableStore, name: str | None = None, prompt_
             index = store.update(add)
             version = twin(index) or claimed
             new = index.models[name].versions[version] == entry
-            if claimed not in index.models[name].versions:
-                store.discard(f"{name}/{claimed}")
 
     manifest, _ = store.manifest(name, version, index.models[name].versions[version])
     if not prompt_hashes and HASHES in manifest.files:

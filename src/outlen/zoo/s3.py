@@ -72,10 +72,6 @@ class S3(WritableStore):
         # The first file, the card, holds the hashes of the others, so whoever creates it has claimed the number.
         return all(self._create(f"{folder}/{name}", data) for name, data in files.items())
 
-    def discard(self, folder: str) -> None:
-        with suppress(OutlenError, FileNotFoundError), self._explained(folder):  # unlisted, so it is only clutter
-            self._connect().rm(f"{self._bucket}/{self._prefix}{folder}", recursive=True)
-
     def update(self, change: Callable[[Index], Index]) -> Index:
         for attempt in range(ATTEMPTS):
             try:

@@ -76,9 +76,5 @@ class WritableStore(Store):
         """Put a version's files in place, in order. False if that number holds anything else."""
 
     @abstractmethod
-    def discard(self, folder: str) -> None:
-        """Remove a version that the index does not list."""
-
-    @abstractmethod
     def update(self, change: Callable[[Index], Index]) -> Index:
         """Replace the index without losing another writer's change. `change` may be called more than once."""

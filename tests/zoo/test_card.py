@@ -1,0 +1,44 @@
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from msgspec.structs import replace
+
+from outlen.zoo.card import render_card
+from outlen.zoo.manifest import Manifest
+from support.toy import toy_version
+
+MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+BARE = Manifest(name="toy", domain="toy", created="now", default_variant="text", variants={})
+
+
+def test_scores_stand_beside_baselines(tmp_path):
+    metrics = {
+        "prompt_length": {"tau": -0.05},
+        "text": {"tau": 0.412, "tau_interval": [0.3, 0.5], "pair_accuracy": 0.8, "p90_coverage": float("nan")},
+        "paper_recipe": {"tau": "unreadable"},
+    }
+    fields = {"warnings": ("Few rows.",), "weaknesses": ("Poor on poems.",), "credits": ("A data set, CC BY.",)}
+    card = (toy_version(tmp_path / "run", metrics=metrics, **fields) / "README.md").read_text()
+    assert "| text (default) | 0.41 | 0.30 to 0.50 | 0.80 | - | - |\n| baseline: prompt length | -0.05 |" in card
+    assert all(f"- {texts[0]}\n" in card for texts in fields.values())
+    assert "outlen.load(" in card.rpartition("## ")[2] and "lexical19.onnx" in card.rpartition("## ")[2]
+
+
+def _parsed(text):
+    texts = dict.fromkeys(("source_llms", "warnings", "weaknesses", "credits"), (text,))
+    tokens = MARKDOWN.parse(render_card(replace(BARE, description=text, domain=text, metrics={text: {}}, **texts)))
+    spans = [span for token in tokens for span in token.children or ()]
+    return [token.type for token in tokens + spans], [span.content for span in spans]
+
+
+@settings(max_examples=60)
+@given(st.text("ab1 \n\t\\`*_[]()<>&|~#!-+=.:;/", min_size=1, max_size=12).filter(str.strip))
+@example("<script>alert(1)</script> ![x](y.png) [x](javascript:y) &lt; a_b __c__")
+@example("x\n# Heading\n| a | b |")
+@example("1. first")
+@example("---")
+@example("a\\|b\\")
+def test_a_users_text_stays_text(text):
+    structure, contents = _parsed(text)
+    assert structure == _parsed("plain")[0]
+    assert contents.count(" ".join(text.split())) >= 7
