@@ -7,6 +7,7 @@ import json
 import socket
 import stat
 import sys
+import uuid
 
 import aiohttp
 import pytest
@@ -39,6 +40,10 @@ def backend(shared):
 
 @pytest.fixture
 def proxy(shared):
+    # Traces are written in order, so once this one is in, none from an earlier test is still to come.
+    marker = uuid.uuid4().hex
+    exchange(*shared, chat(marker))
+    until(lambda: marker in shared[0].file.read_text())
     shared[0].file.write_text("")
     return shared[0]
 
@@ -249,6 +254,11 @@ def test_other_routes_keep_their_encoding_cookies_and_redirects(proxy, backend):
     assert "Cookie" not in exchange(proxy, backend, None, path="/health").headers
 
 
+def test_headers_that_are_not_utf8_do_not_fail_a_request(proxy, backend):
+    seen = exchange(proxy, backend, chat("Soup?"), {"X-Name": b"Zo\xeb", "X-Other": "Zoë".encode()})
+    assert seen.headers["X-Name"].startswith("Zo") and seen.headers["X-Other"].encode("latin-1") == "Zoë".encode()
+
+
 def test_head_keeps_its_length(proxy, backend):
     pending = proxy.send("/", method="HEAD")
     backend.next().reply(b"", headers={"Content-Length": 17})
@@ -293,6 +303,11 @@ def test_it_forwards_only_to_its_backend(proxy, backend):
         assert exchange(proxy, backend, None, path=f"//{address}/x").path.endswith(f"/{address}/x")
         assert proxy.send(address, method="CONNECT").answer().status == 400
         assert proxy.get("/a/%2e%2e/b").status == 400
+        upgrade = {"Connection": "Upgrade", "Upgrade": "websocket"}
+        for method, path, headers, status in (("POST", "/api/chat", {}, 307), ("GET", "/socket", upgrade, 502)):
+            pending = proxy.send(path, None, headers, method)
+            backend.next().reply(b"", 307, {"Location": f"{other.url}/x"})
+            assert pending.answer().status == status
         assert other.idle
 
 

@@ -60,7 +60,8 @@ def test_a_long_context_and_a_token_cap_both_count(proxy, backend):
     history = chat(SHORT)
     history["messages"].insert(0, {"role": "system", "content": "x" * 100_000})
     capped = chat(LONG, options={"num_predict": 5})
-    assert served_order(proxy, backend, [history, chat(MEDIUM), capped]) == [2, 1, 0]
+    continued = chat(SHORT, context=[1] * 50_000)
+    assert served_order(proxy, backend, [continued, history, chat(MEDIUM), capped]) == [3, 2, 1, 0]
 
 
 def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_its_place(proxy, backend):

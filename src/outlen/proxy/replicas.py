@@ -73,11 +73,20 @@ def parse_replicas(backends: Sequence[str]) -> list[Replica]:
     return replicas
 
 
+async def _refuse_redirect(_session: object, _context: object, hop: aiohttp.TraceRequestRedirectParams) -> None:
+    """A WebSocket handshake has no `allow_redirects`, and nothing but the backend may be contacted."""
+    hop.response.close()
+    raise aiohttp.WSServerHandshakeError(hop.response.request_info, (), status=hop.response.status)
+
+
 def open_session(*, reuse: bool) -> aiohttp.ClientSession:
     """A client that adds nothing, decodes nothing and remembers no cookie."""
     # Idle connections are dropped before the 5 s after which llama-server and vLLM drop them.
     pool: dict[str, Any] = {"keepalive_timeout": 3} if reuse else {"force_close": True}
+    redirects = aiohttp.TraceConfig()
+    redirects.on_request_redirect.append(_refuse_redirect)
     return aiohttp.ClientSession(
+        trace_configs=None if reuse else [redirects],
         connector=aiohttp.TCPConnector(limit=0, **pool),
         # No read time-out: a stream's headers come only with its first token, after any queue and model load.
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S),

@@ -99,7 +99,9 @@ class Scheduler(Gate):
             self._metrics.failed_predictions.inc()
         # The definitions of tools are part of the context, and often most of it.
         characters = asked["context_chars"] + (len(dumps(request["tools"])) if asked["tools"] else 0)
-        return Ticket(llm_key(asked["model"]), context_tokens(characters), tokens, call.arrived), prediction
+        earlier = request.get("context")  # the tokens of earlier turns, on Ollama's /api/generate
+        context = context_tokens(characters) + (len(earlier) if isinstance(earlier, list) else 0)
+        return Ticket(llm_key(asked["model"]), context, tokens, call.arrived), prediction
 
     def _predict(self, model: Model, asked: dict[str, Any]) -> Prediction | None:
         try:
