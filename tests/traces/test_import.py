@@ -48,6 +48,14 @@ def test_round_trip_keeps_everything_and_twice_adds_nothing(cli, tmp_path, name)
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
+def test_our_csv_after_an_afternoon_in_a_spreadsheet(cli, tmp_path):
+    cli("import", FORMAT1, "--out", tmp_path / "a.csv")
+    header, rows = (tmp_path / "a.csv").read_bytes().decode().split("\r\n", 1)
+    traces, told = read(tmp_path / "b.csv", f"{header.replace('_', ' ').title()}\r\n{rows}Total\r\nChecked\r\n")
+    assert traces == list(read_traces(tmp_path / "a.csv"))
+    assert "skipped 2" in told
+
+
 def test_twins_stay_and_a_longer_export_adds_only_its_new_rows(cli, tmp_path):
     first, later = save(tmp_path / "a.csv", TWINS), save(tmp_path / "b.csv", TWINS + "Soup?,4\nPie?,5\n")
     assert cli("import", first, save(tmp_path / "copy.csv", TWINS), "--domain", "d", "--json").json["added"] == 3

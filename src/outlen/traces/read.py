@@ -4,7 +4,7 @@ import functools
 import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -144,14 +144,15 @@ class _Reader:
                 yield place, {"prompt": row}
             elif not isinstance(row, dict):
                 yield place, row if isinstance(row, Bad) else Bad("not a JSON object")
-            elif row.get("format_version") is not None and row.keys().isdisjoint(self.options.columns.values()):
-                yield place, _own(row, source, place)
+            elif problem := _version_problem(row, source, place):
+                yield place, problem
+            elif row.get("format_version") and row.keys().isdisjoint(self.options.columns.values()):
+                yield place, _own(row)
             elif otel.is_otel(row):
                 has_spans = True
                 for span in otel.llm_spans(row):
                     self.joins.add_span(span, place)
             else:
-                _check_version(row, source, place)
                 for found in self._row(row, source, place):
                     yield place, found
         for place, call in self.joins.calls() if has_spans else ():
@@ -177,22 +178,25 @@ class _Reader:
         return logs.exchanges(row, plan, every_answer=self.need_lengths)
 
 
-def _check_version(row: dict[str, Any], source: Source, place: int) -> None:
-    if values.is_blank(spelled := row.get("format_version")):
-        return
-    with suppress(ValueError):
-        if values.number(spelled, ".") <= FORMAT_VERSION:
-            return
-    raise OutlenError(
-        f"{source.name}, {source.unit} {place}: the trace has format_version {str(spelled)[:20]}, and this "
-        f"outlen reads versions up to {FORMAT_VERSION}. Upgrade it: pip install --upgrade outlen"
-    )
+def _version_problem(row: dict[str, Any], source: Source, place: int) -> Bad | None:
+    """A newer format stops the reading, since any of its fields may mean something else."""
+    spelled = row.get("format_version")
+    if spelled == FORMAT_VERSION or values.is_blank(spelled):
+        return None
+    try:
+        version = values.number(spelled, ".")
+    except ValueError:
+        return Bad("format_version is not a number")
+    if version > FORMAT_VERSION:
+        raise OutlenError(
+            f"{source.name}, {source.unit} {place}: the trace has format_version {version:g}, and this outlen "
+            f"reads versions up to {FORMAT_VERSION}. Upgrade it: pip install --upgrade outlen"
+        )
+    return None
 
 
-def _own(row: dict[str, Any], source: Source, place: int) -> Exchange | Trace:
+def _own(row: dict[str, Any]) -> Exchange | Trace:
     """A row that outlen wrote. No name in it is an alias, and every unknown field is kept."""
-    if row["format_version"] != FORMAT_VERSION:
-        _check_version(row, source, place)
     try:
         return from_dict(row)
     except msgspec.ValidationError:  # it has been through CSV, pandas or an editor

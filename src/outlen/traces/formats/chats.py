@@ -34,7 +34,7 @@ def is_message(value: Any) -> bool:
 
 def message(raw: dict[str, Any]) -> dict[str, Any]:
     """A message in OpenAI's spelling."""
-    role = str(first(raw, "role", "from")).lower()
+    role = str(first(raw, "role", "from")).strip().lower()
     if "role" in raw and "parts" not in raw:
         kept = {name: value for name, value in raw.items() if value is not None}  # Parquet fills gaps with nulls
         return kept | {"role": role if role in ("developer", "function") else _ROLES.get(role, role)}
@@ -170,7 +170,7 @@ def open_webui(row: dict[str, Any]) -> Iterator[Exchange | Bad]:
                 time=node.get("timestamp"),
                 model=node.get("model"),
                 group=group,
-                max_tokens=token_cap(settings),
+                max_tokens=token_cap(settings) or settings.get("max_tokens"),
                 answer=answer_text(said),
                 status="error" if error else "cancelled" if node.get("done") is False else "ok",
                 **context.fields() | usage_fields(as_dict(node.get("info"))) | usage_fields(node),

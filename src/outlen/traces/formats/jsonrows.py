@@ -48,7 +48,7 @@ def _line_rows(source: Source) -> Rows:
     for number, line in source.lines():
         if text := line.strip(" \t\r\n\0\x1a\x1e\ufeff").removesuffix(","):
             try:
-                value = loads(text)
+                value = loads(text[:-2] + "}" if text.endswith(",}") else text)
             except TooDeep as error:
                 yield number, Bad(str(error))
             except ValueError as error:

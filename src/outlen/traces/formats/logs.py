@@ -39,7 +39,8 @@ def body_fields(body: dict[str, Any]) -> Exchange:
 
 def _settings(body: dict[str, Any]) -> Exchange:
     tools = first(body, "tools", "functions") or None
-    return known(model=body.get("model"), max_tokens=token_cap(body), thinking=wants_thinking(body), tools=tools)
+    cap = token_cap(body) or first(body, "max_tokens", "max_completion_tokens")  # 64.0 or "64", after an export
+    return known(model=body.get("model"), max_tokens=cap, thinking=wants_thinking(body), tools=tools)
 
 
 def _kept(value: Any) -> Any:

@@ -38,7 +38,7 @@ def _detect(source: Source, need_lengths: bool) -> str:
         return "text"
     if SUFFIXES.get(source.suffix) == "json" or _looks_like_json(line):
         return "json"
-    if "\0" in line[:512] and not line.strip("\0")[:512].isprintable():
+    if line.strip("\0\r\n")[:512].count("\0") > 2:
         raise Unusable(f"{source.name} is not text. outlen reads CSV, TSV, JSON, JSONL and Parquet.")
     if source.suffix in SUFFIXES or (len(line) < PIECE and (need_lengths or source.options.columns)):
         return "csv"
@@ -80,9 +80,10 @@ def _parquet_rows(source: Source) -> Iterator[tuple[int, Any]]:
                     else column
                     for name, column in zip(batch.schema.names, batch.columns, strict=True)
                 }
+                is_large = batch.nbytes > limits.MAX_RECORD
                 for index, row in enumerate(pyarrow.RecordBatch.from_pydict(columns).to_pylist()):
                     number += 1
-                    if batch.nbytes > limits.MAX_RECORD and batch.slice(index, 1).nbytes > limits.MAX_RECORD:
+                    if is_large and batch.slice(index, 1).nbytes > limits.MAX_RECORD:
                         raise OutlenError(
                             f"{source.name}: row {number} is over the limit of {limits.MAX_RECORD:,} bytes."
                         )

@@ -1,11 +1,13 @@
 """Traces as CSV that a spreadsheet shows as it is, and that reads back the same."""
 
 import csv
+import functools
 import io
 import re
 from typing import Any
 
 from outlen.traces.formats import as_dict
+from outlen.traces.formats.columns import plain
 from outlen.traces.formats.values import embedded
 from outlen.traces.jsontext import dumps
 from outlen.traces.record import FIELDS, FORMAT_VERSION, Trace
@@ -37,7 +39,12 @@ def encode(trace: Trace) -> bytes:
     return line.getvalue().encode("utf-8", "replace")
 
 
+@functools.lru_cache(256)
+def _own_name(name: str) -> str:
+    return next((own for own in _COLUMNS if plain(own) == plain(name)), name)
+
+
 def decode(cells: dict[str, str]) -> dict[str, Any]:
-    """Undo `encode`, for a row that has a `format_version`."""
-    row = {name: cell.removeprefix("'") for name, cell in cells.items() if cell}
+    """Undo `encode`, for a file that has a `format_version` column."""
+    row = {_own_name(name): cell.removeprefix("'") for name, cell in cells.items() if name and cell}
     return as_dict(embedded(row.pop("extra", None))) | row

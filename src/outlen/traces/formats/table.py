@@ -74,10 +74,10 @@ def table_rows(source: Source, need_lengths: bool) -> Iterator[tuple[int, Any]]:
             yield number, Bad(f"more cells than the header has; put quotes around text with {header.delimiter!r} in it")
         elif any(map(str.strip, cells)) and not _repeats(cells, names):
             row = dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
-            if row.get("format_version"):
-                yield number, spreadsheet.decode(row)
-            elif _is_total(cells, row, fields):
+            if _is_total(cells, row, fields):
                 yield number, Bad("a row of totals")
+            elif "format_version" in fields:
+                yield number, spreadsheet.decode(row)
             else:
                 # Line ends inside a cell are the saving program's, like those between rows.
                 yield number, {name: _unix(cell) if "\r" in cell else cell for name, cell in row.items()}
