@@ -31,6 +31,7 @@ class Window(msgspec.Struct, frozen=True):
 
     head: int
     tail: int
+    words: int | None = None  # if set, only this many bytes at each end are looked at; the others are just counted
 
 
 class Variant(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -39,6 +40,10 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True):
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     window: Window | None = None
+    # `label` is the class with the largest probability times its weight here.
+    label_weights: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    # Scaling lengths by s multiplies the odds of passing each threshold by s to this power.
+    odds_power: float = 2.0
 
 
 class Scales(msgspec.Struct, frozen=True):
@@ -78,7 +83,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     data: Data = Data()
     # Held-out scores by contender: text, lexical19, base, prompt_length, paper_recipe. See evaluation/metrics.py.
     metrics: dict[str, dict[str, Any]] = {}
-    # method (scratch, adapt or rescale), base, seed, trials, params, importance, learning_curve, ...
+    # method (adapt, rescale, scratch or length), base, seed, trials, params, importance, learning_curve, ...
     training: dict[str, Any] = {}
     warnings: tuple[str, ...] = ()
     weaknesses: tuple[str, ...] = ()

@@ -1,0 +1,156 @@
+"""`outlen train`."""
+
+import dataclasses
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from rich.table import Table
+
+from outlen.classes import LABELS, Thresholds
+from outlen.cli.common import Json, Zoo, err, note, out, print_json, printable, warn
+from outlen.cli.traces import Files, Where, reads_traces
+from outlen.errors import UsageError, needs_extra
+from outlen.traces.options import ReadOptions
+from outlen.training.settings import TRIALS, Run, Settings
+from outlen.zoo import card
+from outlen.zoo.manifest import Manifest
+
+_METHODS = {
+    "adapt": "adapting {base}",
+    "rescale": "only rescaling {base}",
+    "scratch": "starting from scratch",
+    "length": "prompt length alone",
+}
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+@reads_traces
+def train(
+    files: Files = None,
+    domain: Annotated[
+        str | None, _option("NAME", "The traffic to learn, and the model's name. Default: general.")
+    ] = None,
+    where: Where = None,
+    base: Annotated[str | None, _option("MODEL|none", "The model to start from. Default: general.")] = None,
+    trials: Annotated[int | None, _option("N", f"Tuning trials; 0 skips tuning. Default: {TRIALS}.")] = None,
+    seed: Annotated[int | None, _option("N", "The same data and seed give the same model. Default: 0.")] = None,
+    target: Annotated[Path | None, _option("DIR", "Write here. Default: under $OUTLEN_HOME/runs.", "--out")] = None,
+    thresholds: Annotated[str | None, _option("N,N", "Where medium and long begin. Default: 200,800.")] = None,
+    storage: Annotated[str | None, _option("URL", "A database through which several machines share tuning.")] = None,
+    study: Annotated[str | None, _option("NAME", "The shared study. --trials then counts all workers'.")] = None,
+    recipe: Annotated[Path | None, _option("FILE", "Take the files and settings from a TOML recipe.")] = None,
+    data: Annotated[Path | None, _option("DIR", "The folder of the recipe's data.")] = None,
+    zoo: Zoo = None,
+    as_json: Json = False,
+    *,
+    options: ReadOptions,
+) -> None:
+    """Train a predictor on a domain's traces, or on files.
+
+    \b
+      outlen train --domain recipes
+      outlen train traces.csv --domain support --where model=llama3.2
+      outlen train traces.jsonl --base none --trials 0 --out my-model
+    """
+    from outlen.traces.select import select_traces
+    from outlen.training.recipe import read_recipe
+
+    if (recipe and files) or (data and not recipe):
+        raise UsageError("Give trace files, or else --recipe with its --data, but not parts of both.")
+    files, settings = read_recipe(recipe, data) if recipe else (files or [], Settings())
+    given: dict[str, Any] = {"domain": domain, "base": base, "trials": trials, "seed": seed, "zoo": zoo}
+    given |= {"storage": storage, "study": study, "thresholds": _thresholds(thresholds)}
+    settings = dataclasses.replace(settings, **{name: value for name, value in given.items() if value is not None})
+
+    selection = select_traces(files, settings.domain, where or (), options)
+    for line in selection.notes:
+        note(line)
+    with _progress() as say:
+        say(f"Training {settings.domain} on {len(selection.traces):,} traces")
+        with needs_extra("train"):
+            from outlen.training.run import run
+        result = run(selection.traces, settings, target, say)
+
+    for line in result.notes:
+        note(line)
+    publish = shlex.join(
+        ["outlen", "publish", str(result.path), *(["--zoo", zoo] if zoo and "http" not in zoo[:4] else [])]
+    )
+    if not as_json:
+        _summarise(result)
+    for line in card.all_warnings(result.manifest):
+        warn(line)
+    if as_json:
+        shown = msgspec.to_builtins(result.manifest) | {"warnings": card.all_warnings(result.manifest)}
+        print_json({"path": str(result.path), "publish": publish, "notes": [*selection.notes, *result.notes], **shown})
+    else:
+        out.print(printable(f"\nReport: {result.path / 'report.html'}\nPublish it with:\n  {publish}"))
+
+
+def _thresholds(text: str | None) -> Thresholds | None:
+    if text is None:
+        return None
+    try:
+        medium, long = map(int, text.replace(",", " ").split())
+    except ValueError:
+        raise UsageError(f"--thresholds {text!r} is not two token counts. For example: --thresholds 200,800") from None
+    return medium, long
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal. In a log, one line for each stage."""
+    if err.is_terminal:
+        with err.status("") as status:
+            yield status.update
+        return
+    stages = set()
+
+    def say(message: str) -> None:
+        if (stage := message.partition(":")[0]) not in stages:
+            stages.add(stage)
+            note(f"{stage}...")
+
+    yield say
+
+
+def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for at, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if at else "left", no_wrap=not at)
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def _choice(manifest: Manifest) -> str:
+    facts = manifest.training
+    names = {method: text.format(base=facts["base"]) for method, text in _METHODS.items()}
+    taus = facts["cross_validation"][manifest.default_variant]
+    others = ", ".join(f"{names[method]} {tau:.2f}" for method, tau in taus.items() if method != facts["method"])
+    return f"Cross-validation chose {names[facts['method']]} (tau {taus[facts['method']]:.2f}; {others})."
+
+
+def _summarise(result: Run) -> None:
+    manifest, data = result.manifest, result.manifest.data
+    which = "the latest" if data.split == "time" else "a grouped split of"
+    out.print(f"Trained {manifest.name} on {data.train_rows:,} traces. {_choice(manifest)}")
+    out.print(f"\nScores on {which} {data.test_rows:,} held-out traces (tau: 0 is chance, 1 is a perfect order):")
+    headings = ("", "Kendall's\ntau-b", "95%\ninterval", "Pair\naccuracy", "Balanced\naccuracy", "p90\ncoverage")
+    out.print(_table(headings, [(name.removeprefix("baseline: "), *rest) for name, *rest in card.score_rows(manifest)]))
+    if confusion := manifest.metrics[manifest.default_variant]["confusion"]:
+        out.print(f"\nConfusion matrix of {manifest.default_variant}:")
+        rows = [(f"was {label}", *map(str, row)) for label, row in zip(LABELS, confusion, strict=True)]
+        out.print(_table(("", *(f"said {label}" for label in LABELS)), rows))
+
+
+def register(app: typer.Typer, bench: typer.Typer) -> None:
+    app.command()(train)

@@ -1,0 +1,85 @@
+"""What a user should know before trusting a run: about the traces, and about the result."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from outlen.classes import ENOUGH_PROMPTS, LABELS, MIN_PROMPTS, RARE_CLASS, THRESHOLDS, Thresholds
+from outlen.errors import OutlenError
+from outlen.evaluation.metrics import known_classes
+from outlen.traces.record import Trace
+from outlen.traces.report import plural
+
+
+def refuse_if_too_few(usable: Sequence[Trace], families: int, unusable: int, domain: str) -> None:
+    if families < MIN_PROMPTS:
+        raise OutlenError(
+            f"Training needs at least {MIN_PROMPTS} traces with different prompts, and there are {families}"
+            + (f" (among {len(usable):,} rows; a repeated prompt or a `group` counts once)" * (len(usable) > families))
+            + f". Collect at least {MIN_PROMPTS - families} more with `outlen collect-traces --domain {domain} ...`; "
+            f"{ENOUGH_PROMPTS} in all give steadier results."
+            + f" {plural(unusable, 'request')} failed or had no token count, and cannot be used."
+            * bool(unusable)
+        )
+    if (finished := sum(not trace.censored for trace in usable)) < RARE_CLASS:
+        raise OutlenError(
+            f"Only {finished} of the {len(usable):,} answers ended by themselves; the others were cut off, so their "
+            f"lengths are unknown. Collect at least {RARE_CLASS - finished} more traces with a higher --max-tokens."
+        )
+
+
+def about_traces(traces: Sequence[Trace], families: int, thresholds: Thresholds) -> list[str]:
+    lengths = np.array([trace.output_tokens for trace in traces])
+    found = []
+    if thresholds != THRESHOLDS:
+        found.append(
+            f"The thresholds are {thresholds[0]} and {thresholds[1]}, but Clairvoyant assumes {THRESHOLDS[0]} and "
+            f"{THRESHOLDS[1]}: it would read this model's label and probabilities differently."
+        )
+    if families < ENOUGH_PROMPTS:
+        found.append(
+            f"There are only {families} different prompts, so the scores are rough. "
+            f"Collect {ENOUGH_PROMPTS - families} more for steadier ones."
+        )
+    capped = lengths[[t.censored and t.status == "ok" for t in traces] & (lengths < thresholds[1])]
+    if len(capped) >= max(3, 0.02 * len(traces)):
+        found.append(
+            f"A token cap hides the long class: {plural(len(capped), 'answer')} ({len(capped) / len(traces):.0%}) were "
+            f"cut off, typically at {np.median(capped):.0f} tokens, and long starts at {thresholds[1]}. They count as "
+            f"lower bounds. Collect with --max-tokens {thresholds[1] * 3 // 2} or more."
+        )
+    elif (at_most := int((lengths == lengths.max()).sum())) >= max(5, 0.05 * len(traces)) and not any(
+        trace.finish_reason for trace in traces
+    ):
+        found.append(
+            f"{at_most:,} answers have exactly {lengths.max():,} tokens and none has more, which looks like a token cap. "
+            'If it is one, give those rows finish_reason "length", so that they count as lower bounds.'
+        )
+    classes = known_classes(lengths, [trace.censored for trace in traces], thresholds)
+    for label, count in zip(LABELS, np.bincount(classes[classes >= 0], minlength=3), strict=True):
+        if count < RARE_CLASS:
+            found.append(
+                f"The {label} class is {'rare' if count else 'missing'}: {count} of {len(traces):,} answers. The model "
+                f"will seldom or never say {label}. Collect {RARE_CLASS - count} more such traces, or move --thresholds."
+            )
+    return found
+
+
+def about_scores(metrics: Mapping[str, Mapping[str, Any]], variant: str, references: Mapping[str, str]) -> list[str]:
+    """The card adds whether the model beats prompt length. `references` names the other models in `metrics`."""
+    ours, found = metrics[variant], []
+    low, high = ours["tau_interval"]
+    if ours["tau"] is None or low <= 0:
+        found.append(
+            f"On {ours['rows']:,} held-out rows the ordering cannot be told from chance (tau is between {low:.2f} and "
+            f"{high:.2f}). Do not rely on this model until more traces show that it works."
+        )
+    for key, name in references.items():
+        theirs = metrics.get(key)
+        if theirs and theirs["rows"] == ours["rows"] and (theirs["tau"] or 0) > (ours["tau"] or 0) + 0.02:
+            found.append(
+                f"{name} orders the held-out rows better than this model (tau {theirs['tau']:.2f} against "
+                f"{ours['tau'] or 0:.2f}). That may be chance; compare both with `outlen evaluate` on newer traces."
+            )
+    return found

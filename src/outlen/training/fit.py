@@ -1,0 +1,100 @@
+"""From training examples to both variants, fitted and calibrated."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import optuna
+
+from outlen import features as lexical
+from outlen.classes import Thresholds
+from outlen.training.arrays import Floats
+from outlen.training.base import Base
+from outlen.training.choice import Candidate, Contest, open_contest
+from outlen.training.examples import Examples
+from outlen.training.export import Fitted
+from outlen.training.heads import classes_of, fit_heads
+from outlen.training.insight import importance, learning_curve
+from outlen.training.labels import make_labels
+from outlen.training.linear import Inputs
+from outlen.training.reader import FEATURE_NAMES, SHAPE_NAMES
+from outlen.training.scorer import lexical_features
+from outlen.training.settings import Settings
+from outlen.training.terms import read_terms
+from outlen.training.trees import Forest, TreeSettings, fit_classifier, margins
+from outlen.training.tuning import tune
+from outlen.zoo.manifest import Scales
+
+_MOST_ROWS = 30_000  # for the classifier and the calibration, which have few parameters
+_NAMES = {"text": FEATURE_NAMES, "lexical19": lexical.NAMES}
+
+
+@dataclass(frozen=True)
+class Fit:
+    variants: dict[str, Fitted]
+    default_variant: str
+    scales: Scales
+    facts: dict[str, Any]  # for the manifest
+    trials: list[dict[str, Any]]
+
+
+def variant_inputs(prompts: list[str]) -> dict[str, Inputs]:
+    terms = read_terms(prompts)
+    return {
+        "text": Inputs(terms.shape, SHAPE_NAMES.index("prompt bytes"), terms),
+        "lexical19": Inputs(lexical_features(prompts), lexical.NAMES.index("prompt_token_len")),
+    }
+
+
+def fit(
+    examples: Examples, base: Base | None, study: optuna.Study, settings: Settings, say: Callable[[str], None]
+) -> Fit:
+    say("Reading the prompts")
+    inputs = variant_inputs(examples.prompts)
+    say("Fitting word weights")
+    labels = make_labels(examples, inputs["text"], settings.seed)
+    contests = {
+        name: open_contest(given, examples, labels.target, base.scorers[name] if base else None, settings.seed)
+        for name, given in inputs.items()
+    }
+    tuned = tune(study, contests, settings, say)
+
+    say("Choosing and calibrating")
+    winners, taus = {}, {}
+    for name, contest in contests.items():
+        winners[name], taus[name] = contest.pick(tuned.best[name])
+    variants = {
+        name: _calibrated(name, contests[name], winner, labels.lengths, tuned.best[name], settings.thresholds)
+        for name, winner in winners.items()
+    }
+    default = max(winners, key=lambda name: taus[name][winners[name].method])
+    facts = {
+        "method": winners[default].method,
+        "methods": {name: winner.method for name, winner in winners.items()},
+        "cross_validation": {name: {m: round(tau, 4) for m, tau in found.items()} for name, found in taus.items()},
+        "params": {name: asdict(tuned.best[name]) | {"word_strength": winners[name].strength} for name in winners},
+        "importance": {name: importance(winner, _NAMES[name]) for name, winner in winners.items()},
+        "learning_curve": learning_curve(inputs["text"], contests["text"], winners["text"]),
+    }
+    return Fit(variants, default, labels.scales, facts, tuned.trials)
+
+
+def _calibrated(
+    name: str, contest: Contest, winner: Candidate, lengths: Floats, trees: TreeSettings, thresholds: Thresholds
+) -> Fitted:
+    examples = contest.examples
+    rows = np.flatnonzero(examples.scored[examples.of_row])
+    rows = np.sort(np.random.default_rng(contest.seed).permutation(rows)[:_MOST_ROWS])
+    of_row, lengths = examples.of_row[rows], lengths[rows]
+    weight = examples.weight[of_row] / np.bincount(of_row)[of_row]
+    features, classes = winner.features[of_row], classes_of(lengths, thresholds)
+
+    out_of_fold = np.zeros((len(rows), 3))
+    for fit_on, held in examples.splits():
+        fit_on, held = fit_on[of_row], held[of_row]
+        booster = fit_classifier(features[fit_on], classes[fit_on], weight[fit_on], trees, contest.seed)
+        out_of_fold[held] = margins(booster, features, held)
+    heads = fit_heads(np.column_stack([winner.score[of_row], out_of_fold]), lengths, weight, thresholds)
+    classifier = Forest.of_booster(fit_classifier(features, classes, weight, trees, contest.seed), 3)
+    return Fitted(name, winner.scorer, classifier, heads)

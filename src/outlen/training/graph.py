@@ -1,0 +1,75 @@
+"""A small way to write ONNX graphs as ordinary expressions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import helper, numpy_helper
+
+from outlen.zoo.manifest import Tensor
+
+# All within what onnxruntime 1.17 accepts. The onnx package would stamp its own, newer, versions.
+IR_VERSION = 8
+OPSETS = {"": 17, "ai.onnx.ml": 2}
+_ML_OPERATORS = ("LabelEncoder", "TreeEnsembleRegressor")
+END = 2**62
+
+
+class Graph:
+    """Collects nodes. Tensors are passed around by name."""
+
+    def __init__(self) -> None:
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: dict[str, onnx.TensorProto] = {}
+
+    def constant(self, value: ArrayLike, dtype: DTypeLike = np.float32, name: str | None = None) -> str:
+        name = name or f"c{len(self._constants)}"
+        self._constants[name] = numpy_helper.from_array(np.asarray(value, dtype), name)
+        return name
+
+    def ints(self, *values: int) -> str:
+        return self.constant(values, np.int64, name="i" + "_".join(map(str, values)))
+
+    def op(self, kind: str, *inputs: str, name: str | None = None, **attributes: Any) -> str:
+        name = name or f"t{len(self._nodes)}"
+        domain = "ai.onnx.ml" if kind in _ML_OPERATORS else None
+        self._nodes.append(helper.make_node(kind, inputs, [name], name=name, domain=domain, **attributes))
+        return name
+
+    def cut(self, tensor: str, start: int, end: int = END, axis: int = 0, name: str | None = None) -> str:
+        """`tensor[start:end]` along one axis."""
+        return self.op("Slice", tensor, self.ints(start), self.ints(end), self.ints(axis), name=name)
+
+    def look_up(self, keys: str, table: Mapping[int, int], name: str | None = None) -> str:
+        """`table.get(key, 0)` for every element."""
+        table = table or {-1: 0}  # the operator refuses an empty table
+        return self.op(
+            "LabelEncoder",
+            keys,
+            name=name,
+            keys_int64s=list(table),
+            values_int64s=list(table.values()),
+            default_int64=0,
+        )
+
+    def finish(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], metadata: Mapping[str, str] | None = None
+    ) -> bytes:
+        def declared(tensors: Sequence[Tensor]) -> list[onnx.ValueInfoProto]:
+            return [
+                helper.make_tensor_value_info(t.name, helper.np_dtype_to_tensor_dtype(np.dtype(t.dtype)), t.shape)
+                for t in tensors
+            ]
+
+        model = helper.make_model(
+            helper.make_graph(
+                self._nodes, "outlen", declared(inputs), declared(outputs), list(self._constants.values())
+            ),
+            ir_version=IR_VERSION,
+            opset_imports=[helper.make_opsetid(domain, version) for domain, version in OPSETS.items()],
+            producer_name="outlen",
+        )
+        helper.set_model_props(model, dict(metadata or {}))
+        return bytes(model.SerializeToString())

@@ -1,0 +1,128 @@
+"""From the score and the classifier's margins to the four outputs, fitted on out-of-fold values."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, softmax
+from sklearn.linear_model import LogisticRegression
+
+from outlen.classes import Thresholds
+from outlen.training.arrays import Floats, Ints
+from outlen.training.graph import Graph
+
+_LEAST_SLOPE = 0.02  # in log tokens for each standard deviation of the score; above zero, so that no order is lost
+_REACH = 6.0  # standard deviations; beyond them the outputs level off
+_RAREST = 0.05
+
+
+@dataclass(frozen=True)
+class Heads:
+    """hidden = relu([score, margins] @ into + offset). Each output is then linear in `hidden`, before exp or softmax."""
+
+    into: Floats
+    offset: Floats
+    logits: Floats  # [hidden, 3]
+    mean: Floats
+    p90: Floats
+    label_weights: Floats
+    odds_power: float
+
+    def apply(self, raw: Floats) -> tuple[Floats, Floats, Floats]:
+        """Probabilities, expected_tokens and p90_tokens. `add_to` computes the same in ONNX."""
+        hidden = np.maximum(raw @ self.into + self.offset, 0)
+        expected = np.exp(hidden @ self.mean)
+        return softmax(hidden @ self.logits, axis=1), expected, np.maximum(np.exp(hidden @ self.p90), expected)
+
+    def add_to(self, g: Graph, raw: str) -> None:
+        hidden = g.op("Relu", g.op("Gemm", raw, g.constant(self.into), g.constant(self.offset)))
+        chances = g.op("Softmax", g.op("MatMul", hidden, g.constant(self.logits)), axis=1, name="probabilities")
+        g.op("ArgMax", g.op("Mul", chances, g.constant(self.label_weights)), axis=1, keepdims=0, name="label")
+        expected = g.op("Exp", g.op("MatMul", hidden, g.constant(self.mean)), name="expected_tokens")
+        g.op("Max", g.op("Exp", g.op("MatMul", hidden, g.constant(self.p90))), expected, name="p90_tokens")
+
+
+def classes_of(lengths: Floats, thresholds: Thresholds) -> Ints:
+    return np.searchsorted(thresholds, lengths, side="right")
+
+
+def fit_heads(raw: Floats, lengths: Floats, weight: Floats, thresholds: Thresholds) -> Heads:
+    """`raw` is [rows, 4]: the score, then the three margins. `weight` adds up to about the number of examples."""
+    into, offset, combine, pieces = _basis(raw, weight.sum())
+    basis = np.maximum(raw @ into + offset, 0) @ combine  # columns: 1, the score's pieces, two margin contrasts
+    classes, logs = classes_of(lengths, thresholds), np.log(lengths)
+    typical = np.average(lengths, weights=weight)
+
+    def poisson(predicted: Floats) -> tuple[Floats, Floats]:
+        # Its minimum is the mean, whatever the distribution. Weighted to be about a log-likelihood.
+        grown = np.exp(np.minimum(predicted, 30))
+        return 3 * (grown - lengths * predicted) / typical, 3 * (grown - lengths) / typical
+
+    def pinball(predicted: Floats) -> tuple[Floats, Floats]:
+        over, smooth = predicted - logs, 0.02
+        return 8 * (smooth * np.logaddexp(0, over / smooth) - 0.9 * over), 8 * (expit(over / smooth) - 0.9)
+
+    # The mean depends on the score alone, so that it orders requests exactly as the score does.
+    mean = np.append(_rising(basis[:, : 1 + pieces], pieces, weight, poisson, np.log(typical)), [0, 0])
+    p90 = _rising(basis, pieces, weight, pinball, float(np.quantile(logs, 0.9)))
+    shares = np.bincount(classes, weight, 3) / weight.sum()
+    # A logistic distribution with the errors' interquartile range says how the odds move when lengths are scaled.
+    low, high = np.quantile(logs - basis @ mean, [0.25, 0.75])
+    odds_power = round(2 * np.log(3) / max(high - low, 0.3), 3)
+    logits = _logits(basis, pieces, classes, weight)
+    label_weights = np.round(1 / np.maximum(shares, _RAREST), 4)
+    return Heads(into, offset, combine @ logits, combine @ mean, combine @ p90, label_weights, float(odds_power))
+
+
+def _basis(raw: Floats, examples: float) -> tuple[Floats, Floats, Floats, int]:
+    """The hidden layer, and the matrix that turns it into: 1, rising pieces of the score, and two margin contrasts."""
+    centre, spread = float(raw[:, 0].mean()), max(float(raw[:, 0].std()), 0.02)
+    z = (raw[:, 0] - centre) / spread
+    inner = np.quantile(z, [0.25, 0.5, 0.75] if examples >= 300 else [0.5])
+    low, high = np.quantile(z, [0.005, 0.995])
+    knots = np.concatenate([[min(-_REACH, low - 1), low], inner, [high, max(_REACH, high + 1)]])
+    pieces, contrasts = len(knots) - 1, np.array([[0, 1, -1, 0], [0, 0, -1, 1]]).T
+    into = np.column_stack([np.zeros(4), np.outer([1 / spread, 0, 0, 0], np.ones(len(knots))), contrasts, -contrasts])
+    offset = np.concatenate([[1], -centre / spread - knots, np.zeros(4)])
+
+    combine = np.zeros((len(offset), 1 + pieces + 2))
+    combine[0, 0] = 1
+    for piece in range(pieces):
+        combine[1 + piece : 3 + piece, 1 + piece] = 1, -1
+    combine[-4:, -2:] = np.vstack([np.eye(2), -np.eye(2)])
+    combine[:, [1, pieces]] *= 0.3  # beyond what was seen, extrapolate gently
+    combine[0, 1:] -= (np.maximum(raw @ into + offset, 0) @ combine[:, 1:]).mean(axis=0)
+    return into, offset, combine, pieces
+
+
+def _rising(
+    basis: Floats, pieces: int, weight: Floats, loss: Callable[[Floats], tuple[Floats, Floats]], level: float
+) -> Floats:
+    """Weights that minimise `loss`, with slopes that are positive and, without evidence, alike."""
+    columns = np.eye(basis.shape[1])
+    penalised = np.vstack([8 * np.diff(columns[1 : 1 + pieces], axis=0), 8 * columns[1 + pieces :], columns[1:]])
+
+    def objective(theta: Floats) -> tuple[float, Floats]:
+        values, slopes = loss(np.einsum("rc,c->r", basis, theta))
+        excess = penalised @ theta
+        gradient = np.einsum("rc,r->c", basis, weight * slopes) + penalised.T @ excess
+        return ((weight * values).sum() + excess @ excess / 2) / weight.sum(), gradient / weight.sum()
+
+    rising = [0 < at <= pieces for at in range(basis.shape[1])]
+    start = np.where(rising, 0.2, columns[0] * level)
+    bounds = [(_LEAST_SLOPE if slope else None, None) for slope in rising]
+    return np.asarray(minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B").x)
+
+
+def _logits(basis: Floats, pieces: int, classes: Ints, weight: Floats) -> Floats:
+    """Multinomial calibration, as [basis columns, 3]."""
+    # One common slope, lightly penalised, and each piece's departure from it, more heavily.
+    inputs = np.eye(basis.shape[1])[:, 1:] * 0.3
+    inputs = np.column_stack([inputs, [0 < at <= pieces for at in range(basis.shape[1])]])
+    # Half an imagined answer of each class keeps a missing class possible, and unlikely.
+    rows = np.vstack([basis @ inputs, np.zeros((3, inputs.shape[1]))])
+    fit = LogisticRegression(C=0.5, max_iter=500).fit(rows, [*classes, 0, 1, 2], [*weight, 0.5, 0.5, 0.5])
+    logits = inputs @ fit.coef_.T
+    logits[0] = fit.intercept_
+    return np.asarray(logits)

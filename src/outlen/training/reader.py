@@ -1,0 +1,185 @@
+"""The second part of text.onnx: from tokens to the features that the trees see.
+
+Training runs these same nodes to get its features, so the two cannot drift apart.
+"""
+
+import functools
+import tomllib
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+from outlen.training.graph import END, Graph
+from outlen.training.tokens import EDGE, INPUT, PAIR_FACTOR, term_keys, token_keys
+from outlen.zoo.manifest import Window
+
+READER = "1"
+"""Names the tokens and features below. A model can be adapted only by code that reads text as it does."""
+WINDOW = Window(head=16384, tail=16384, words=EDGE)
+"""Words are read only near the ends, but the prompt's size counts much further."""
+
+VIEWS = ("question", "opening", "last part", "ending")
+"""Every term has a weight in each view:
+
+question   everything after the last "Question:" or the like, or else the whole text, evenly
+opening    fades from the start of the text
+last part  fades from the start of the question, or else of the last paragraph
+ending     fades backwards from the end
+"""
+_COUNTED = {
+    "line breaks": ["\n", "\n\n", "\n\n\n"],
+    "question marks": ["?", "??", "???", "？", "؟"],
+    "full stops": [".", "。", "!", "！"],
+    "commas": [",", "，", "、", ";"],
+    "colons": [":", "："],
+    "quotes": ['"', '"""', "“", "”", "«", "「"],
+    "code marks": [*"{}()[]=_<>`\\", "```", "==", "__", "))", ">>>"],
+}
+_COLUMNS = (*VIEWS, "tokens", *_COUNTED, "numbers", "value", "tokens per unit", "items")
+_AT = {name: at for at, name in enumerate(_COLUMNS)}
+_COUNTS = (
+    *((name, "question") for name in ("tokens", *_COUNTED, "numbers")),
+    ("tokens", "last part"),
+    *((name, view) for name in ("question marks", "line breaks", "colons") for view in ("opening", "ending")),
+    ("stated length", "question"),
+    ("stated items", "question"),
+    ("stated length", "opening"),
+)
+SHAPE_NAMES = (*(name if view == "question" else f"{name} ({view})" for name, view in _COUNTS), "prompt bytes")
+FEATURE_NAMES = (*(f"words ({view})" for view in VIEWS), *SHAPE_NAMES)
+
+_SETTLED = 4  # a marker among the last few tokens, as in a closing "Answer:", starts nothing
+_MOST_TOKENS = 2 * EDGE + 16
+
+
+@dataclass(frozen=True)
+class Words:
+    """Learned weights of terms, which are tokens and pairs of tokens."""
+
+    keys: NDArray[np.int64]
+    weights: NDArray[np.float32]  # [terms, views]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Tensor names."""
+
+    terms: str  # int64 [2, tokens]: each token's key, and its pair's with the token before
+    attention: str  # float [views, tokens]: how much each token counts in each view
+    gains: str  # float [1, views]: a factor on each view's sum
+    shape: str  # float [1, len(SHAPE_NAMES)], each as log(1 + x)
+
+
+@functools.cache
+def cues() -> dict[str, Any]:
+    return tomllib.loads(resources.files(__package__).joinpath("cues.toml").read_text("utf-8"))
+
+
+@functools.cache
+def _marks() -> tuple[dict[int, int], dict[int, int], NDArray[np.float32]]:
+    """Row numbers for tokens and for pairs, and the rows: what each term means for the columns in _COLUMNS."""
+    rows: dict[str, dict[str, float]] = {"": {"question": 1, "opening": 1, "last part": 1}}
+
+    def mark(terms: list[str], values: dict[str, float]) -> None:
+        for term in terms:
+            rows.setdefault(term, {}).update(values)
+
+    for name, terms in _COUNTED.items():
+        mark(terms, {name: 1})
+    mark(["\n\n", "\n\n\n"], {"last part": 1})
+    for number in (*range(101), *range(110, 1000, 10), *range(1000, 5000, 100), *range(5000, 10001, 1000)):
+        mark([str(number)], {"numbers": 1, "value": number})
+    for value, words in cues()["numbers"].items():
+        mark(words.split(), {"value": int(value)})
+    for words, tokens in cues()["units"].items():
+        mark(words.split(), {"tokens per unit": tokens})
+    mark(cues()["marks"]["items"].split(), {"items": 1})
+    # Last, so that a pair's row number is above any token's.
+    pairs = cues()["marks"]["question"]
+    mark(pairs, {"question": 2, "last part": 2})
+
+    table = np.zeros((len(rows) + 1, len(_COLUMNS)), np.float32)
+    table[:, _AT["tokens"]] = 1
+    of_tokens: dict[int, int] = {}
+    of_pairs: dict[int, int] = {}
+    for row, (term, key) in enumerate(term_keys(rows).items(), 1):
+        (of_pairs if term in pairs else of_tokens)[key] = row
+        for name, value in rows[term].items():
+            table[row, _AT[name]] = value
+    return of_tokens, of_pairs, table
+
+
+def _curves() -> NDArray[np.float32]:
+    """Attention by distance from each view's anchor. Negative distances index from the end."""
+    distance = np.concatenate([np.arange(_MOST_TOKENS), np.arange(-_MOST_TOKENS, 0)])
+
+    def fade(steps: NDArray[np.int64], pace: int) -> NDArray[np.float64]:
+        return np.where((steps >= 0) & (steps < 3 * pace), np.exp(-np.abs(steps) / pace), 0)
+
+    onwards = fade(distance - 1, 16)
+    return np.array([distance > 0, onwards, onwards, fade(_SETTLED - distance, 12)], np.float32)
+
+
+def read(g: Graph) -> Reading:
+    """Add the nodes that need no training."""
+    size = g.op("Shape", INPUT.name)
+    keys = token_keys(g, size)
+    tokens = g.cut(keys, 1, axis=1)
+    pairs = g.op("Add", g.op("Mul", g.cut(keys, 0, -1, axis=1), g.ints(PAIR_FACTOR)), tokens)
+
+    of_tokens, of_pairs, table = _marks()
+    rows = g.op("Max", g.look_up(tokens, of_tokens), g.look_up(pairs, of_pairs))
+    marks = g.op("Gather", g.constant(table), g.op("Reshape", rows, g.ints(-1)))
+
+    def part(start: int, end: int, first: str, last: str) -> str:
+        return g.op("Slice", marks, g.ints(start, _AT[first]), g.ints(end, _AT[last] + 1))
+
+    # The last two tokens are padding, there so that every token has two after it.
+    here = part(0, -2, "tokens", "numbers")
+    units = g.op("Add", part(1, -1, "tokens per unit", "items"), part(2, END, "tokens per unit", "items"))
+    counted = g.op("Concat", here, g.op("Mul", part(0, -2, "value", "value"), units), axis=1)
+    names = (*_COLUMNS[_AT["tokens"] : _AT["value"]], "stated length", "stated items")
+
+    # Each view is anchored at the last of its strongest marks.
+    anchors = g.op("ArgMax", part(0, -2 - _SETTLED, VIEWS[0], VIEWS[-1]), axis=0, keepdims=0, select_last_index=1)
+    positions = g.op("Slice", g.constant(np.arange(_MOST_TOKENS), np.int64), g.ints(0), g.op("Shape", here, end=1))
+    distances = g.op("Sub", positions, g.op("Unsqueeze", anchors, g.ints(1)))
+    attention = g.op("GatherElements", g.constant(_curves()), distances, axis=1)
+
+    counts = g.op("Reshape", g.op("MatMul", attention, counted), g.ints(1, -1))
+    wanted = [[VIEWS.index(view) * len(names) + names.index(name) for name, view in _COUNTS]]
+    capped = g.op("Cast", g.op("Min", size, g.constant([[WINDOW.head + WINDOW.tail]], np.int64)), to=TensorProto.FLOAT)
+    raw = g.op("Concat", g.op("GatherElements", counts, g.constant(wanted, np.int64), axis=1), capped, axis=1)
+    shape = g.op("Log", g.op("Add", raw, g.constant(1)))
+
+    # The even view is divided by the square root of its token count, so that long prompts don't get extreme scores.
+    powers = np.zeros((len(SHAPE_NAMES), len(VIEWS)))
+    powers[SHAPE_NAMES.index("tokens"), 0] = -0.5
+    gains = g.op("Exp", g.op("MatMul", shape, g.constant(powers)))
+    return Reading(g.cut(g.op("Concat", tokens, pairs, axis=0), 0, -2, axis=1), attention, gains, shape)
+
+
+def quantised(words: Words) -> tuple[NDArray[np.int64], NDArray[np.int8], NDArray[np.float32]]:
+    """Keys, weights in whole steps, and each view's step. Terms whose weights all round to zero are dropped."""
+    steps = (np.abs(words.weights).max(axis=0, initial=1e-9) / 127).astype(np.float32)
+    table = np.rint(words.weights / steps).astype(np.int8)
+    kept = table.any(axis=1)
+    return words.keys[kept], table[kept], steps
+
+
+def add_features(g: Graph, words: Words, name: str) -> str:
+    """Add the nodes from the input to float [1, len(FEATURE_NAMES)]."""
+    reading = read(g)
+    keys, table, steps = quantised(words)
+    rows = g.look_up(reading.terms, {key: row for row, key in enumerate(keys.tolist(), 1)}, name="word_rows")
+    table = np.vstack([np.zeros((1, len(VIEWS)), np.int8), table])  # row 0 is for unknown terms
+    weights = g.op("Cast", g.op("Gather", g.constant(table, np.int8, "word_weights"), rows), to=TensorProto.FLOAT)
+    # This gives every view's attention with every view's weights. Only the matching ones are wanted.
+    crossed = g.op("Reshape", g.op("MatMul", reading.attention, weights), g.ints(1, -1))
+    matching = np.tile(np.eye(len(VIEWS))[:, None] * np.diag(steps), (2, 1, 1)).reshape(-1, len(VIEWS))
+    scores = g.op("Mul", g.op("MatMul", crossed, g.constant(matching, name="word_steps")), reading.gains)
+    return g.op("Concat", scores, reading.shape, axis=1, name=name)

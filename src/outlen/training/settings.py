@@ -1,0 +1,59 @@
+"""What a training run is asked for, and what it returns."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from outlen.classes import THRESHOLDS, Thresholds
+from outlen.errors import UsageError
+from outlen.home import check_name
+from outlen.zoo.manifest import Manifest
+
+TRIALS = 20
+GENERAL = "general"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    domain: str = GENERAL
+    base: str | None = GENERAL  # "none" also means none
+    trials: int = TRIALS
+    seed: int = 0
+    thresholds: Thresholds = THRESHOLDS
+    zoo: str | None = None
+    storage: str | None = None
+    study: str | None = None
+    # Only a recipe sets the rest.
+    held_out: float = 0.15
+    source_weights: Mapping[str, float] = field(default_factory=dict)
+    description: str = ""
+    weaknesses: tuple[str, ...] = ()
+    credits: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        check_name(self.domain, "domain")
+        if len(self.thresholds) != 2 or not 0 < self.thresholds[0] < self.thresholds[1]:
+            raise UsageError(f"The thresholds {self.thresholds} must be two rising token counts, such as 200,800.")
+        if self.trials < 0:
+            raise UsageError(f"The number of trials is {self.trials}. Give 0 to skip tuning, or more.")
+        if not 0 <= self.seed < 2**31:
+            raise UsageError(f"The seed is {self.seed}. Give a whole number from 0 to {2**31 - 1}.")
+        if bool(self.storage) != bool(self.study):
+            raise UsageError("--storage and --study go together: --storage postgresql://host/db --study recipes")
+        if self.storage and not self.trials:
+            raise UsageError(
+                "--trials 0 skips tuning, so there is no study to share. Raise it, or leave out --storage."
+            )
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trained model that has not been published. It can stand wherever a path can."""
+
+    path: Path
+    manifest: Manifest
+    notes: tuple[str, ...] = ()
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)

@@ -1,0 +1,108 @@
+"""The first part of text.onnx: from UTF-8 bytes to one integer key for each token.
+
+A token is a run of letters, a run of digits, a run of one punctuation mark or of line breaks, or a single character
+of a script such as Chinese. Each pair of adjacent bytes has a code that ignores case, and a token's key is the sum of
+its squared codes. A running sum therefore hashes every token at once, with no loop and no string operator.
+"""
+
+import functools
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto
+
+from outlen.predictor import open_session
+from outlen.training.graph import Graph
+from outlen.zoo.manifest import Tensor
+
+EDGE = 512
+"""Bytes read at each end of a prompt."""
+STEM = 10
+"""Bytes of a token that count: a whole word in English, and five letters in Russian, which drops the endings."""
+PAIR_FACTOR = 37
+INPUT = Tensor("utf8", "uint8", ("L",))
+
+# Bytes that UTF-8 never uses make the tokens around the text. With enough of them, no tensor is ever empty.
+_BEFORE, _AFTER = tuple(b"   " + b"\xfe" * 5), tuple(b"\xff" * 4)
+LEADING, TRAILING = 5, 3
+"""How many tokens stand before and after those of the text."""
+
+
+def _code(*identity: object) -> int:
+    return 1024 + int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=4).digest(), "big") % 31744
+
+
+def _pair_code(before: int, byte: int) -> int:
+    """The code of a byte, given the one before it. It is negative where a token starts."""
+    before, byte = (b + 32 if 65 <= b <= 90 else b for b in (before, byte))
+    after_ascii_letter, after_other_letter = 97 <= before <= 122, 0x80 <= before <= 0xBF
+    if byte in b" \t\r":
+        return 0
+    if 0x80 <= byte <= 0xBF:
+        if 0xC2 <= before <= 0xDF:
+            return _code("letter", bytes((before, byte)).decode().lower()[0])
+        return _code(before, byte)
+    if 97 <= byte <= 122:
+        return _code(before, byte) if after_ascii_letter else _code(byte) * (1 if after_other_letter else -1)
+    if 0xC3 <= byte <= 0xDF or byte == 0xE1:  # leads an accented, Greek, Cyrillic, Arabic or Vietnamese letter
+        if byte in (0xD0, 0xD1) and after_other_letter:
+            # Otherwise Cyrillic anagrams would share a key. A capital's last byte is folded to the small letter's.
+            small = before + 0x20 if 0x90 <= before <= 0x9F else before - 0x20 if 0xA0 <= before <= 0xAF else before
+            return _code("lead after", small)
+        return _code("lead") * (1 if after_ascii_letter or after_other_letter else -1)
+    if 48 <= before <= 57 and 48 <= byte <= 57:
+        return _code(before, byte)
+    if before == byte < 0x80:
+        return _code(before, byte)
+    return -_code(byte)
+
+
+@functools.cache
+def _pair_codes() -> NDArray[np.int16]:
+    return np.array([_pair_code(before, byte) for before in range(256) for byte in range(256)], np.int16)
+
+
+def token_keys(g: Graph, size: str) -> str:
+    """Add the nodes that turn the input, of `size` bytes, into int64 keys [1, tokens]."""
+    tail_start = g.op("Max", g.op("Sub", size, g.ints(EDGE)), g.ints(EDGE))
+    window = g.op(
+        "Concat",
+        g.constant(_BEFORE, np.uint8),
+        g.cut(INPUT.name, 0, EDGE),
+        g.op("Slice", INPUT.name, tail_start, size),
+        g.constant(_AFTER, np.uint8),
+        axis=0,
+    )
+    text = g.op("Cast", g.op("Unsqueeze", window, g.ints(0)), to=TensorProto.INT32)
+
+    def table(values: NDArray[np.generic], at: str) -> str:
+        return g.op("GatherElements", g.constant(values[None], values.dtype), at, axis=1)
+
+    # After a three-byte character the previous byte is forgotten, so that a Latin word after a Chinese one stands alone.
+    leads = np.arange(256)
+    remember = np.where((leads == 0xE0) | ((leads >= 0xE2) & (leads <= 0xEF)), 0, 256).astype(np.int32)
+    before = g.op("Mul", g.cut(text, 2, -1, axis=1), table(remember, g.cut(text, 0, -3, axis=1)))
+    pairs = g.op("Add", before, g.cut(text, 3, axis=1))
+    codes = g.op("Cast", table(_pair_codes(), pairs), to=TensorProto.INT64)
+    sums = g.op("CumSum", g.op("Mul", codes, codes), g.constant(1, np.int64), exclusive=1)
+
+    starts_here = g.op("Reshape", g.op("Less", codes, g.ints(0)), g.ints(-1))
+    bounds = g.op("NonZero", starts_here)
+    starts = g.cut(bounds, 0, -1, axis=1)
+    ends = g.op("Min", g.op("Add", starts, g.ints(STEM)), g.cut(bounds, 1, axis=1))
+    return g.op("Sub", g.op("GatherElements", sums, ends, axis=1), g.op("GatherElements", sums, starts, axis=1))
+
+
+def term_keys(terms: Iterable[str]) -> dict[str, int]:
+    """The key of each term: a token, or the last two tokens of a longer text as a pair."""
+    g = Graph()
+    keys = token_keys(g, g.op("Shape", INPUT.name))
+    session = open_session(g.finish([INPUT], [Tensor(keys, "int64", (1, "T"))]), "The tokenizer")
+    found = {}
+    for term in terms:
+        tokens = session.run(None, {INPUT.name: np.frombuffer(term.encode(), np.uint8)})[0][0].tolist()
+        tokens = tokens[LEADING:-TRAILING] or tokens[LEADING - 1 : LEADING]  # "" names the start of the text
+        found[term] = tokens[0] if len(tokens) == 1 else tokens[-2] * PAIR_FACTOR + tokens[-1]
+    return found

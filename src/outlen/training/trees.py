@@ -1,0 +1,113 @@
+"""XGBoost trees: fitting them, and turning them into an ONNX node."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import xgboost
+from onnxmltools import convert_xgboost
+from onnxmltools.convert.common.data_types import FloatTensorType
+
+from outlen.predictor import open_session
+from outlen.training.arrays import Flags, Floats, Ints
+from outlen.training.graph import OPSETS, Graph
+from outlen.zoo.manifest import Tensor
+
+BUDGET = 300
+"""The most comparisons that the score's trees may make for one prediction: rounds times depth."""
+_CLASS_ROUNDS, _CLASS_DEPTH = 16, 3
+
+# XGBoost puts a threshold exactly on a value that it saw, and runtimes differ in the last bit of a logarithm. So the
+# trees are fitted on a grid, and the exported thresholds lie midway between its points.
+_GRID = 1024
+
+
+@dataclass(frozen=True)
+class TreeSettings:
+    depth: int = 3
+    rounds: int = 80
+    rate: float = 0.04
+    leaf_weight: float = 10.0
+    column_share: float = 0.7
+
+
+def _matrix(features: Floats, **known: Any) -> xgboost.DMatrix:
+    return xgboost.DMatrix(np.floor(features.astype(np.float64) * _GRID + 0.5) / _GRID, nthread=1, **known)
+
+
+def _common(settings: TreeSettings, seed: int) -> dict[str, Any]:
+    # One thread: it gives the same trees on every machine, and does not stall beside a busy LLM.
+    return {
+        "nthread": 1,
+        "seed": seed,
+        "base_score": 0.0,
+        "max_bin": 64,
+        "subsample": 0.7,
+        "colsample_bytree": settings.column_share,
+        "lambda": 5.0,
+    }
+
+
+def fit_regressor(
+    features: Floats, target: Floats, weight: Floats, settings: TreeSettings, seed: int
+) -> xgboost.Booster:
+    shape = {"max_depth": settings.depth, "eta": settings.rate, "min_child_weight": settings.leaf_weight}
+    return xgboost.train(
+        _common(settings, seed) | shape, _matrix(features, label=target, weight=weight), settings.rounds
+    )
+
+
+def fit_classifier(
+    features: Floats, classes: Ints, weight: Floats, settings: TreeSettings, seed: int
+) -> xgboost.Booster:
+    shape = {"max_depth": _CLASS_DEPTH, "eta": 0.25, "min_child_weight": settings.leaf_weight / 4}
+    task = {"objective": "multi:softprob", "num_class": 3}
+    data = _matrix(features, label=classes, weight=weight)
+    return xgboost.train(_common(settings, seed) | shape | task, data, _CLASS_ROUNDS)
+
+
+def margins(booster: xgboost.Booster, features: Floats, rows: Flags | slice = slice(None)) -> Floats:
+    return np.asarray(booster.predict(_matrix(features[rows]), output_margin=True))
+
+
+@dataclass(frozen=True)
+class Forest:
+    """The attributes of a TreeEnsembleRegressor, and the booster that they came from, unless they are a base's."""
+
+    attributes: dict[str, Any]
+    booster: xgboost.Booster | None = None
+
+    @classmethod
+    def of_node(cls, node: onnx.NodeProto) -> "Forest":
+        return cls({item.name: onnx.helper.get_attribute_value(item) for item in node.attribute})
+
+    @classmethod
+    def of_booster(cls, booster: xgboost.Booster, targets: int) -> "Forest":
+        signature = [("features", FloatTensorType([None, booster.num_features()]))]
+        converted = convert_xgboost(booster, initial_types=signature, target_opset=min(15, OPSETS[""]))
+        found = cls.of_node(converted.graph.node[0]).attributes
+        # A classifier's margins are wanted before its softmax, so its leaves are read as a regressor's.
+        kept = {
+            k.replace("class_", "target_"): v for k, v in found.items() if k.startswith(("nodes_", "class_", "target_"))
+        }
+        kept["nodes_values"] = [round(value * _GRID) / _GRID - 0.5 / _GRID for value in kept["nodes_values"]]
+        del kept["nodes_missing_value_tracks_true"]  # no feature is ever missing, and the check costs time
+        return cls(kept | {"n_targets": targets}, booster)
+
+    def scaled(self, factor: float) -> "Forest":
+        return Forest(self.attributes | {"target_weights": [factor * w for w in self.attributes["target_weights"]]})
+
+    def add_to(self, g: Graph, features: str, name: str) -> str:
+        return g.op("TreeEnsembleRegressor", features, name=name, **self.attributes)
+
+    def predict(self, features: Floats) -> Floats:
+        """[rows, targets], from XGBoost itself where the booster is at hand."""
+        if self.booster:
+            return margins(self.booster, features).reshape(len(features), -1)
+        g = Graph()
+        output = Tensor(self.add_to(g, "features", "margins"), "float32", ("N", self.attributes["n_targets"]))
+        session = open_session(
+            g.finish([Tensor("features", "float32", ("N", features.shape[1]))], [output]), "The base"
+        )
+        return np.asarray(session.run(None, {"features": features.astype(np.float32)})[0])

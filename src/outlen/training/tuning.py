@@ -1,0 +1,139 @@
+"""Optuna's search for the trees' settings, alone or in a study that several machines share."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import optuna
+import sqlalchemy
+from optuna.trial import TrialState
+
+from outlen.errors import OutlenError, UsageError, needs_extra
+from outlen.training.choice import Contest
+from outlen.training.settings import Settings
+from outlen.training.trees import BUDGET, TreeSettings
+
+_MOST_EXAMPLES = 15_000  # to fit on in a trial; more hardly changes which settings win
+_DONE = (TrialState.COMPLETE,)
+
+
+@dataclass(frozen=True)
+class Tuned:
+    best: dict[str, TreeSettings]  # for each variant
+    trials: list[dict[str, Any]]  # number, settings, and tau for each variant
+
+
+@contextmanager
+def _storage_errors(url: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (sqlalchemy.exc.SQLAlchemyError, optuna.exceptions.StorageInternalError) as error:
+        reason = str(getattr(error, "orig", None) or error.__cause__ or error).strip().partition("\n")[0]
+        shown = sqlalchemy.make_url(url or "sqlite://").set(query={}).render_as_string(hide_password=True)
+        raise OutlenError(
+            f"The study's storage {shown} failed: {reason} Check the address, and that the database is running. "
+            "Finished trials are kept, and the same command resumes."
+        ) from error
+
+
+def open_study(settings: Settings, fingerprint: str) -> optuna.Study:
+    """`fingerprint` covers everything that makes two trials' scores comparable."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    if not settings.storage:
+        return optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=settings.seed))
+    try:
+        url = sqlalchemy.make_url(settings.storage)
+    except (sqlalchemy.exc.ArgumentError, ValueError):
+        raise UsageError(
+            "--storage is a database URL, such as postgresql://user@host/db or sqlite:///study.db"
+        ) from None
+    if url.drivername in ("postgres", "postgresql"):
+        with needs_extra("postgres"):
+            import psycopg  # noqa: F401
+        url = url.set(drivername="postgresql+psycopg")
+    # Unseeded, or every worker would try the same settings.
+    shared: dict[str, Any] = {"study_name": settings.study, "sampler": optuna.samplers.TPESampler()}
+    with _storage_errors(settings.storage):
+        storage = _connect(url.render_as_string(hide_password=False))
+        try:
+            study = optuna.create_study(storage=storage, direction="maximize", **shared)
+        except optuna.exceptions.DuplicatedStudyError:
+            study = optuna.load_study(storage=storage, **shared)
+            for _ in range(50):  # whoever created it is about to sign it, unless they were killed first
+                if "fingerprint" in study.user_attrs or study.get_trials():
+                    break
+                time.sleep(0.2)
+        if "fingerprint" not in study.user_attrs and not study.get_trials():
+            study.set_user_attr("fingerprint", fingerprint)
+        if (theirs := study.user_attrs.get("fingerprint")) != fingerprint:
+            raise OutlenError(
+                f"The study {settings.study!r} was started on different data: its fingerprint is {theirs}, and this "
+                f"run's is {fingerprint}. Give every worker the same traces, --base, --seed and release of outlen, "
+                "or name another --study."
+            )
+    return study
+
+
+def _connect(url: str) -> optuna.storages.RDBStorage:
+    def connect() -> optuna.storages.RDBStorage:
+        try:
+            # The heartbeat lets the others mark a killed worker's trial as failed.
+            return optuna.storages.RDBStorage(url, heartbeat_interval=5, grace_period=60)
+        except ImportError as error:
+            raise OutlenError(
+                f"The driver for --storage is missing ({error.__cause__ or error}). Install it."
+            ) from error
+
+    for _ in range(3):
+        try:
+            return connect()
+        except (sqlalchemy.exc.DBAPIError, optuna.exceptions.StorageInternalError, RuntimeError, AssertionError):
+            time.sleep(0.5)  # workers that start together race to create the tables
+    return connect()
+
+
+def _suggest(trial: optuna.Trial) -> TreeSettings:
+    depth = trial.suggest_int("depth", 2, 6)
+    return TreeSettings(
+        depth=depth,
+        rounds=min(trial.suggest_int("rounds", 20, 100), BUDGET // depth),
+        rate=trial.suggest_float("rate", 0.01, 0.2, log=True),
+        leaf_weight=trial.suggest_float("leaf_weight", 3, 60, log=True),
+        column_share=trial.suggest_float("column_share", 0.4, 1),
+    )
+
+
+def tune(study: optuna.Study, contests: Mapping[str, Contest], settings: Settings, say: Callable[[str], None]) -> Tuned:
+    """Run trials until the study has `settings.trials` finished ones, whoever ran them."""
+    count = len(next(iter(contests.values())).target)
+    rows = np.random.default_rng(settings.seed).random(count) < _MOST_EXAMPLES / count
+
+    def finished() -> list[optuna.trial.FrozenTrial]:
+        return study.get_trials(deepcopy=False, states=_DONE)
+
+    def objective(trial: optuna.Trial) -> float:
+        say(f"Tuning: trial {len(finished()) + 1} of {settings.trials}")
+        trees = _suggest(trial)
+        taus = {
+            name: contest.examples.tau(contest.with_trees(contest.linear[0], trees, rows), contest.target)
+            for name, contest in contests.items()
+        }
+        trial.set_user_attr("result", {"settings": asdict(trees), "tau": taus})
+        return float(np.mean(list(taus.values())))
+
+    with _storage_errors(settings.storage):
+        if settings.trials and not study.get_trials():
+            study.enqueue_trial(asdict(TreeSettings()), skip_if_exists=True)
+        while len(finished()) < settings.trials:
+            study.optimize(objective, n_trials=1)
+        trials = [{"number": trial.number, **trial.user_attrs["result"]} for trial in finished()]
+
+    def best(name: str) -> TreeSettings:
+        return (
+            TreeSettings(**max(trials, key=lambda trial: trial["tau"][name])["settings"]) if trials else TreeSettings()
+        )
+
+    return Tuned({name: best(name) for name in contests}, trials)
