@@ -138,11 +138,13 @@ def test_wrong_usage_names_the_flag(simulate, flags):
     assert found.code == 2 and flags.split()[0] in found.err
 
 
-def test_it_needs_no_extra(model, tmp_path):
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [("simulate --burst 9", "oracle"), ("evaluate", "tau-b"), ("evaluate --report r.html", "outlen[evaluate]")],
+)
+def test_only_the_report_needs_an_extra(model, tmp_path, command, words):
     extras = ["scipy", "sklearn", "matplotlib", "jinja2", "pyarrow", "pandas", "ijson", "aiohttp", "onnx", "xgboost"]
     code = f"import sys; sys.modules.update(dict.fromkeys({extras})); from outlen.cli import main; main()"
-    traces = write_traces(tmp_path / "traces.jsonl", toy_traces())
-    done = subprocess.run(
-        [sys.executable, "-c", code, "simulate", model, traces, "--burst", "9"], capture_output=True, text=True
-    )
-    assert done.returncode == 0 and "oracle" in done.stdout, done.stderr
+    arguments = [*command.split(), model, write_traces(tmp_path / "traces.jsonl", toy_traces(40))]
+    done = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, cwd=tmp_path)
+    assert words in done.stdout + done.stderr and done.returncode == ("--report" in command), done.stderr

@@ -141,7 +141,7 @@ def learning_curve(axes: Axes, points: Sequence[Mapping[str, float]]) -> None:
         axes.annotate(f"{y:.2f}", (x, y), xytext=(0, 7), textcoords="offset points", ha="center")
     axes.set(
         xlabel="traces trained on",
-        ylabel="tau",
+        ylabel="cross-validated tau",
         xlim=(0, max(rows) * 1.08),
         ylim=(min(0, min(taus) - 0.05), max(0, *taus) + 0.1),
     )

@@ -2,8 +2,9 @@
 
 A waiting request's rank is `expected_s - ageing * seconds waited`, lowest first. Every request ages at the same rate,
 so the order of two never changes, and a heap on `expected_s + ageing * arrival` holds it. Hence the bound on a wait:
-nothing that arrives more than `expected_s / ageing` seconds after a request is served before it. Requests that arrive
-together age together, so a burst stays sorted, where a promotion time-out would return it to arrival order.
+nothing that arrives more than `expected_s / ageing` seconds after a request is served before it (a swap that it
+needs counts as part of `expected_s`). Requests that arrive together age together, so a burst stays sorted, where a
+promotion time-out would return it to arrival order.
 """
 
 import heapq

@@ -24,7 +24,7 @@ from outlen.zoo.manifest import Manifest
 
 RUN_ROWS = 2000
 """`train` writes a report every time, so it plots a sample of a larger held-out set."""
-_CONTENDERS = {"base": "the base model", "prompt_length": "prompt length", "paper_recipe": "Clairvoyant's recipe"}
+_CONTENDERS = {"base": "the base model", "prompt_length": "prompt length", "paper_recipe": "the paper recipe"}
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,12 @@ def _training(manifest: Manifest, variant: str) -> _Section:
     training, found, text = manifest.training, [], []
     if shares := (training.get("importance") or {}).get(variant):
         found.append(
-            _plot("Feature importance", "Each feature's share of what the trees learned.", plots.importance, shares)
+            _plot(
+                "Feature importance",
+                "Each feature's share of how far predictions move when it is shuffled.",
+                plots.importance,
+                shares,
+            )
         )
     curve = [point for point in training.get("learning_curve") or () if point.get("tau") is not None]
     if len(curve) > 1:

@@ -98,6 +98,8 @@ def _plan(scored: Scored, work: Workload, scenario: Scenario) -> tuple[list[_Run
         timed = int(np.isfinite(stamps).sum())
         if timed < len(stamps):
             notes.append(f"Left out {len(stamps) - timed:,} rows that have no arrival time.")
+        if any(scored.about["left_out"].values()):
+            notes.append("The rows that were left out do not arrive, so the load is lower than it really was.")
         rows = np.argsort(stamps, kind="stable")[:timed][: scenario.requests]
         arrivals, load = _at_load(stamps[rows], work.service[rows].sum() / servers, load)
         kind, runs = "traces", [_Run(arrivals, rows)]

@@ -38,6 +38,8 @@ def number(value: float | None, spec: str) -> str:
         return "-"
     if spec == "s":
         spec = ",.0f" if value >= 100 else ".1f" if value >= 1 else ".2g"
+    elif spec == "+.0%" and -1 < value <= -0.995:
+        value, spec = max(value, -0.999), "+.1%"  # a wait that is still there must not read as -100%
     return format(value, spec)
 
 
