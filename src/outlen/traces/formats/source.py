@@ -95,7 +95,7 @@ class Source:
     def note(self, text: str) -> None:
         self.report.note(f"{self.name}: {text}")
 
-    def too_long(self, line: int, what: str = "line") -> OutlenError:
+    def too_long(self, line: int, what: str = "record") -> OutlenError:
         return OutlenError(
             f"{self.name}: the {what} at line {line} is longer than the limit of {limits.MAX_RECORD:,} characters. "
             "Remove it, or save the file with one record on each line."
