@@ -18,7 +18,7 @@ from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
 import outlen
 from outlen.errors import OutlenError
-from outlen.tracking_uri import artifact_root, tracking_uri
+from outlen.tracking_uri import artifact_location, tracking_uri
 from outlen.zoo.card import figure, tau
 from outlen.zoo.copies import pull
 from outlen.zoo.resolve import Found
@@ -28,7 +28,7 @@ EXPERIMENT = "outlen-registry"
 """Holds the files of a version whose training run is not on this server."""
 
 SIGNATURE = ModelSignature(
-    Schema([ColSpec("string", "prompt")]),
+    Schema([ColSpec("string")]),  # with a name, MLflow would refuse a plain list of prompts
     Schema(
         [
             ColSpec("string", "label"),
@@ -109,7 +109,7 @@ def _add_version(client: MlflowClient, found: Found, same: str) -> int:
             python_model=str(Path(__file__).with_name("registry_model.py")),
             artifacts={"version": os.path.join(scratch, "version")},
             signature=SIGNATURE,
-            input_example={"prompt": ["Why is the sky blue?", "Write an essay on the history of tea."]},
+            input_example=["Why is the sky blue?", "Write an essay on the history of tea."],
             pip_requirements=[f"outlen=={outlen.__version__}", f"mlflow=={installed_version('mlflow')}"],
         )
         run_id = _run_for(client, found)
@@ -136,8 +136,7 @@ def _run_for(client: MlflowClient, found: Found) -> str:
     if experiment := client.get_experiment_by_name(EXPERIMENT):
         experiment_id = experiment.experiment_id
     else:
-        local = client.tracking_uri.startswith("sqlite:")
-        experiment_id = client.create_experiment(EXPERIMENT, (artifact_root() / EXPERIMENT).as_uri() if local else None)
+        experiment_id = client.create_experiment(EXPERIMENT, artifact_location(tracking_uri()))
     run_id: str = client.create_run(experiment_id, run_name=found.ref).info.run_id
     client.set_terminated(run_id)
     return run_id

@@ -17,11 +17,19 @@ class AnswerLength(PythonModel):
         self.model = outlen.load(context.artifacts["version"])
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        found = [self.model.predict(prompt if isinstance(prompt, str) else "") for prompt in model_input["prompt"]]
+        prompts = model_input.iloc[:, 0]
+        if isinstance(prompts.name, str) and "prompt" not in prompts.name.lower():
+            raise ValueError(
+                f"MLflow passes on only a table's first column, which is {prompts.name!r}. "
+                "Give a list of prompts, or a table whose first column is 'prompt'."
+            )
+        if len(prompts) == 1 and not isinstance(prompts.iloc[0], str):
+            prompts = prompts.explode(ignore_index=True)  # MLflow makes one row of {"prompt": [...]}
+        found = [self.model.predict("" if pd.isna(prompt) else prompt) for prompt in prompts]
         return pd.DataFrame(
             [(one.label, list(one.probabilities), one.expected_tokens, one.p90_tokens) for one in found],
             columns=["label", "probabilities", "expected_tokens", "p90_tokens"],
-            index=model_input.index,
+            index=prompts.index,
         )
 
 

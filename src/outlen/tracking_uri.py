@@ -19,3 +19,9 @@ def local_uri() -> str:
 def artifact_root() -> Path:
     """Where runs keep their files when no server stores them. MLflow's own default is the working folder."""
     return home() / "mlflow-artifacts"
+
+
+def artifact_location(uri: str) -> str | None:
+    """For a new experiment: a private local folder when `uri` is a bare database, and else the server's choice."""
+    is_database = uri.startswith(("sqlite", "postgres", "mysql", "mssql"))
+    return private_dir(artifact_root()).as_uri() if is_database else None

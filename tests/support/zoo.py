@@ -10,6 +10,7 @@ import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -134,9 +135,14 @@ def seaweedfs(folder):
 
     with pytest.MonkeyPatch.context() as patch:
         use_s3(patch, url, folder)
-        with running(command, folder, ready):
-            patch.undo()
-            yield url
+        try:
+            with running(command, folder, ready):
+                patch.undo()
+                yield url
+        finally:
+            for port in ports.values():  # it has no flag for where these go
+                for socket_file in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                    socket_file.unlink()
 
 
 def bucket_files(endpoint):

@@ -118,6 +118,9 @@ def test_fields_from_a_later_release_are_ignored(zoo):
 
 def test_an_unknown_feature_set_is_refused(cli, tmp_path, zoo):
     forge(zoo, lambda manifest: manifest["variants"]["lexical19"].update(feature_set="lexical19/2"))
+    with pytest.raises(OutlenError, match=r"feature set 'lexical19/2'.*Upgrade outlen"):
+        outlen.load("toy:1", variant="lexical19", zoo=zoo)
+    assert outlen.load("toy:1", variant="text", zoo=zoo).predict("x").expected_tokens == 10
     for command in (("verify", "toy:1"), ("export", "toy:1", "--out", tmp_path / "x.onnx"), ("promote", "toy:1", "a")):
         result = cli("zoo", *command, "--zoo", zoo)
         assert result.code == 1 and "feature set 'lexical19/2'" in result.out + result.err

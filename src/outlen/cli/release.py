@@ -260,7 +260,8 @@ def ui(
     sys.stdout.flush()
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", database, "--registry-store-uri", database]
-    command += ["--artifacts-destination", artifact_root().as_uri()]
+    # Plain file addresses, so that an experiment made through this server also works when it is not running.
+    command += ["--no-serve-artifacts", "--default-artifact-root", artifact_root().as_uri()]
     # By default the server also starts a pool of job workers, and fetches a catalogue of LLMs from GitHub.
     environment = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""} | dict(os.environ)
     os.chdir(home())

@@ -10,6 +10,7 @@ CONTENDERS = {
     "text": "text",
     "lexical19": "lexical19",
     "base": "baseline: the base model",
+    "general": "baseline: the general model",
     "prompt_length": "baseline: prompt length",
     "paper_recipe": "baseline: the paper recipe",
 }
@@ -95,6 +96,9 @@ def facts(manifest: Manifest) -> list[tuple[str, str]]:
         rows["Answer length"] = (
             f"mean {data.mean_tokens:.0f} tokens, median {data.median_tokens:.0f}; {data.censored_share:.0%} cut off"
         )
+    scales = {"thinking on": manifest.scales.thinking_on, "thinking off": manifest.scales.thinking_off}
+    scales = manifest.scales.llm | {name: scale for name, scale in scales.items() if scale != 1}
+    rows["Length scales"] = ", ".join(f"{name} x{scale:.2f}" for name, scale in scales.items())
     rows["Data fingerprint"] = data.fingerprint
     for key in ("method", "base", "seed", "trials"):
         rows[key.capitalize()] = "" if training.get(key) is None else str(training[key])

@@ -152,7 +152,7 @@ class S3(WritableStore):
                 use_listings_cache=False,
                 config_kwargs={
                     "connect_timeout": 5,
-                    "read_timeout": 15,
+                    "read_timeout": 30,
                     "retries": {"mode": "standard", "total_max_attempts": 2},
                     # Many S3-compatible stores reject the checksums that AWS's client adds. Files have their own.
                     "request_checksum_calculation": "when_required",

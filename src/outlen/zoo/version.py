@@ -165,9 +165,14 @@ def write_version(folder: Path, manifest: Manifest) -> Manifest:
 
 def identity(manifest: Manifest) -> str:
     """A hash of all that affects predictions. Training twice on the same data and seed gives the same one."""
-    variants = {
-        name: (manifest.files[variant.file].sha256, variant.feature_set, variant.window)
-        for name, variant in manifest.variants.items()
-    }
-    parts = (variants, manifest.default_variant, manifest.thresholds, manifest.scales)
+    variants = {name: (_settings(one), manifest.files[one.file].sha256) for name, one in manifest.variants.items()}
+    parts = (variants, manifest.default_variant, manifest.thresholds, _settings(manifest.scales))
     return sha256(msgspec.json.encode(parts, order="deterministic"))
+
+
+def _settings(value: object) -> object:
+    """A struct without the fields that have their defaults, so that adding a field changes no model's identity."""
+    if not isinstance(value, msgspec.Struct):
+        return value
+    given = ((field, getattr(value, field.name)) for field in msgspec.structs.fields(value))
+    return {field.name: _settings(item) for field, item in given if item not in (field.default, {})}

@@ -21,7 +21,7 @@ _HUGGING_FACE_STORAGE = (".huggingface.co", ".hf.co")
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def http_error_302(self, *args: Any) -> None:
+    def http_error_302(self, *args: Any, **named: Any) -> None:
         return None
 
     http_error_301 = http_error_303 = http_error_307 = http_error_308 = http_error_302
