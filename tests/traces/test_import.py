@@ -30,7 +30,8 @@ def test_format_1_opens_whole():
     assert len(rows[0]) == 32
     for trace, row in zip(traces, rows, strict=True):
         written = json.loads(json.dumps(to_dict(trace)))
-        assert written | {"format_version": 1} == {"format_version": 1, "status": "ok"} | row
+        derived = {} if "format_version" in row else {"kind": "chat"}
+        assert written | {"format_version": 1} == {"format_version": 1, "status": "ok"} | derived | row
     assert [(t.usable, t.censored) for t in traces] == [(True, True), (True, False), (False, False), (True, False)]
 
 

@@ -228,3 +228,34 @@ def test_any_value_anywhere_gives_valid_traces_or_a_message(tmp_path, data):
     with suppress(OutlenError):
         for trace in read_traces(path):
             assert from_dict(json.loads(store.encode(trace))).output_tokens == trace.output_tokens
+
+
+def test_a_front_ends_background_calls_are_marked(tmp_path):
+    rows = [{"prompt": "Soup?"}, {"prompt": "### Task:\nGenerate 1-3 broad tags"}, {"prompt": "Stew?", "kind": "mine"}]
+    path = save(tmp_path / "log.jsonl", jsonl(*(row | {"output_tokens": 5} for row in rows)))
+    assert [trace.kind for trace in read_traces(path)] == ["chat", "tags", "mine"]
+
+
+@pytest.mark.parametrize("role", ["\uff55\uff53\uff45\uff52", "user.", " Human: ", "USER"])
+def test_a_role_however_it_is_spelled(tmp_path, role):
+    messages = [user("Soup?"), assistant("Leek."), {"role": role, "content": "Bread?"}, assistant("Rye.")]
+    path = save(tmp_path / "log.jsonl", jsonl({"messages": messages}))
+    assert [trace.prompt for trace in read_traces(path)] == ["Soup?", "Bread?"]
+    assert conversation_fields(messages)["prompt"] == "Bread?"
+
+
+@pytest.mark.parametrize("count", [{}, {"output_tokens": 5}])
+def test_an_unknown_role_never_lends_its_answer_to_an_earlier_prompt(tmp_path, count):
+    messages = [user("Soup?"), assistant("Leek."), {"role": "Kunde", "content": "Bread?"}, assistant("Rye.")]
+    path = save(tmp_path / "log.jsonl", jsonl({"messages": messages} | count, {"prompt": "Tea?", "output_tokens": 1}))
+    report = ReadReport()
+    assert [trace.prompt for trace in read_traces(path, report=report)] == (["Tea?"] if count else ["Soup?", "Tea?"])
+    assert "'kunde'" in " ".join(report.lines())
+
+
+def test_a_request_that_lacks_its_count_does_not_repeat_its_history(tmp_path):
+    first = {"messages": [user("Soup?")], "completion_tokens": 5}
+    second = {"messages": [user("Soup?"), assistant("Leek."), user("Bread?")], "completion_tokens": None}
+    report = ReadReport()
+    assert pairs(read_traces(save(tmp_path / "log.jsonl", jsonl(first, second)), report=report)) == [("Soup?", 5)]
+    assert "no token count" in " ".join(report.lines())

@@ -1,7 +1,25 @@
 """Reading the text out of chat messages."""
 
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+ROLES = ("user", "assistant", "system", "developer", "tool", "function")
+_SYNONYMS = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("observation", "ipython", "function_response", "tool_response"), "tool"),
+}
+_WORD = re.compile(r"\w(?:.*\w)?")
+
+
+def role_of(spelled: Any) -> str:
+    """One of `ROLES`, whatever its case, width or the punctuation around it. An unknown role comes back tidied."""
+    if spelled in ROLES:
+        return str(spelled)
+    word = _WORD.search(unicodedata.normalize("NFKC", spelled[:100]).casefold()) if isinstance(spelled, str) else None
+    return _SYNONYMS.get(word[0], word[0]) if word else ""
 
 
 def content_text(content: Any) -> str:
@@ -17,14 +35,14 @@ def content_text(content: Any) -> str:
 def last_user_text(messages: Sequence[Any]) -> str:
     """The prompt of a conversation: its last user message, or "" when it has none."""
     for message in reversed(messages):
-        if isinstance(message, Mapping) and message.get("role") == "user":
+        if isinstance(message, Mapping) and role_of(message.get("role")) == "user":
             return content_text(message.get("content"))
     return ""
 
 
 def conversation_fields(messages: Sequence[Any]) -> dict[str, Any]:
     """The `Trace` fields that a request's messages determine."""
-    turns = [(m.get("role"), content_text(m.get("content"))) for m in messages if isinstance(m, Mapping)]
+    turns = [(role_of(m.get("role")), content_text(m.get("content"))) for m in messages if isinstance(m, Mapping)]
     answers = [text for role, text in turns if role == "assistant"]
     return {
         "prompt": last_user_text(messages),

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
+from outlen.errors import UsageError
 from outlen.home import domain_dir, private_dir
 from outlen.traces import limits
 from outlen.traces.jsontext import dumps
@@ -56,6 +57,18 @@ def default_file(domain: str) -> Path:
 def domain_files(domain: str) -> list[Path]:
     """The files that hold a domain's traces."""
     return sorted(path for path in domain_dir(domain).glob("*.jsonl") if path.is_file() and path.stat().st_size)
+
+
+def check_target(path: Path) -> None:
+    """Refuse a file that a collector's JSON lines would spoil, or whose name would mislead a reader."""
+    start = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(4096).removeprefix(b"\xef\xbb\xbf").lstrip()[:1]
+    suffix = path.suffix.lower()
+    is_foreign = start not in (b"", b"{") and suffix != ".jsonl"
+    if path.is_dir() or is_foreign or suffix in (".gz", ".csv", ".tsv", ".parquet") or str(path) == "-":
+        raise UsageError(f"Traces go in a plain JSON Lines file, such as traces.jsonl, and {path} is not one.")
 
 
 def encode(trace: Trace) -> bytes:

@@ -107,6 +107,6 @@ def _warnings(tally: Counter[str], classes: list[int], models: Counter[str]) -> 
         )
     if tally["failed"] > 0.1 * tally["traces"]:
         warnings.append(f"{plural(tally['failed'], 'request')} failed. The `error` field of each says why.")
-    if len(models) > 1:
-        warnings.append(f"The answers come from {len(models)} LLMs. To look at one, add --where model=NAME.")
+    if (llms := len({name.removesuffix(":latest") for name in models})) > 1:
+        warnings.append(f"The answers come from {llms} LLMs. To look at one, add --where model=NAME.")
     return warnings

@@ -9,16 +9,9 @@ from typing import Any
 from outlen.traces.formats import Bad, Exchange, as_dict, dicts, first, known
 from outlen.traces.formats.replies import answer_text, usage_fields
 from outlen.traces.jsontext import dumps
-from outlen.traces.messages import content_text, token_cap
+from outlen.traces.messages import ROLES, content_text, role_of, token_cap
 from outlen.traces.record import prompt_key
 
-_ROLES = {
-    "human": "user",
-    "prompter": "user",
-    "developer": "system",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("function", "observation"), "tool"),
-}
 _SYSTEM_MESSAGES = 100  # each one copies those before it
 # ShareGPT's long conversations were published in parts, such as J410gdS_0 and J410gdS_27.
 _PART = re.compile(r"(?![A-Z]?[a-z]+_)([A-Za-z0-9]{7})_[0-9]+")
@@ -34,10 +27,10 @@ def is_message(value: Any) -> bool:
 
 def message(raw: dict[str, Any]) -> dict[str, Any]:
     """A message in OpenAI's spelling."""
-    role = str(first(raw, "role", "from")).strip().lower()
+    role = role_of(first(raw, "role", "from"))
     if "role" in raw and "parts" not in raw:
         kept = {name: value for name, value in raw.items() if value is not None}  # Parquet fills gaps with nulls
-        return kept | {"role": role if role in ("developer", "function") else _ROLES.get(role, role)}
+        return kept | {"role": role}
     parts = dicts(raw.get("parts"))
     texts = [first(part, "text", "content") for part in parts if part.get("type", "text") == "text"]
     calls = [
@@ -48,7 +41,13 @@ def message(raw: dict[str, Any]) -> dict[str, Any]:
     if any(part.get("type") == "tool_call_response" or part.get("function_response") for part in parts):
         role = "tool"
     content = content_text(texts if parts else first(raw, "value", "text", "content"))
-    return known(role=_ROLES.get(role, role), content=content, tool_calls=calls or None)
+    return known(
+        role={"developer": "system", "function": "tool"}.get(role, role), content=content, tool_calls=calls or None
+    )
+
+
+def unknown_role(role: str) -> Bad:
+    return Bad("a message whose role is not user, assistant, system or tool", repr(role[:20]))
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,7 @@ class Context:
     turn: int = 0
     previous: int | None = None
     systems: int = 0
+    unknown_role: str | None = None  # of a message after `prompt`, which may be the real prompt
 
     def then(self, said: dict[str, Any]) -> "Context":
         role, text = said["role"], content_text(said.get("content"))
@@ -76,6 +76,7 @@ class Context:
             self.turn + (role == "user"),
             len(text) if role == "assistant" else self.previous,
             self.systems + is_system,
+            None if role == "user" else role if role not in ROLES and text else self.unknown_role,
         )
 
     @property
@@ -98,6 +99,7 @@ class Context:
             context_chars=self.chars,
             turn=max(1, self.turn),
             previous_answer_chars=self.previous,
+            unknown_role=self.unknown_role,
         )
 
 
@@ -126,11 +128,13 @@ def transcript(messages: list[dict[str, Any]], shared: Exchange) -> Iterator[Exc
     part = _PART.fullmatch(name)
     shared["group"] = first(shared, "group") or (part[1] if part else opening if name.isdigit() else name or opening)
     context = _start(shared.pop("system", None))
-    if not any(item["role"] == "assistant" for item in said):
+    if all(item["role"] in ROLES and item["role"] != "assistant" for item in said):
         yield Bad("a conversation with no answer in it")
     for index, item in enumerate(said):
-        if item["role"] == "assistant":
-            if context.prompt is None or context.answered:
+        if item["role"] not in ROLES:
+            yield unknown_role(item["role"])
+        elif item["role"] == "assistant":
+            if context.prompt is None or context.answered or context.unknown_role is not None:
                 yield Bad("an answer with no prompt before it")
             else:
                 reply = known(id=f"{name}:{index}" if name else None, answer=answer_text(item))
@@ -163,7 +167,9 @@ def open_webui(row: dict[str, Any]) -> Iterator[Exchange | Bad]:
         key, context = stack.pop()
         node = nodes[key]
         said = message({"role": node.get("role"), "content": node.get("content")})
-        if said["role"] == "assistant":
+        if said["role"] not in ROLES:
+            yield unknown_role(said["role"])
+        elif said["role"] == "assistant":
             error = node.get("error")
             yield known(
                 id=node.get("id"),

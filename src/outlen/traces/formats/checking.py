@@ -7,9 +7,11 @@ from typing import Any
 from outlen.errors import OutlenError
 from outlen.traces.counting import TokenCounter
 from outlen.traces.formats import Bad, Exchange, as_dict, first, values
+from outlen.traces.formats.chats import unknown_role
 from outlen.traces.formats.logs import NO_PROMPT
 from outlen.traces.formats.source import Source
 from outlen.traces.formats.values import Locale
+from outlen.traces.kinds import kind_of
 from outlen.traces.messages import content_text
 from outlen.traces.record import Trace
 
@@ -86,6 +88,8 @@ _VERBATIM = (*_LABELS, "time", "finish_reason", "error", "system")
 
 def checked(exchange: Exchange, source: Source, place: int, names: tuple[str, ...] | None = None) -> dict[str, Any]:
     """The prompt, and the other fields (or those in `names`) with their proper types."""
+    if "unknown_role" in exchange:
+        raise unknown_role(exchange["unknown_role"])
     prompt = exchange.get("prompt")
     if isinstance(prompt, bytes):
         prompt = prompt.decode("utf-8", "replace")
@@ -129,6 +133,8 @@ def to_trace(exchange: Exchange, source: Source, place: int, counter: TokenCount
     is_ours = "format_version" in exchange
     if not is_ours and not fields["prompt"].strip():
         raise Bad("an empty prompt")
+    if not is_ours and "kind" not in fields:
+        fields["kind"] = kind_of(fields["prompt"])
     if fields.get("error") and fields.get("status", "ok") == "ok" and not is_ours:
         fields["status"] = "error"
     if (seconds := fields.pop("latency_s", None)) is not None:

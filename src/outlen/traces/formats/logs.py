@@ -85,7 +85,11 @@ def exchanges(row: dict[str, Any], plan: Plan, every_answer: bool) -> Iterable[E
 
     messages = _expand(found)
     has_length = "answer" in found or not values.is_blank(found.get("output_tokens"))
-    if messages and every_answer and not has_length and not ("status" in found or "error" in found):
+    # In a log of requests, a row may just lack its count. The answers in its history have rows of their own.
+    is_request = (
+        "output_tokens" in plan.fields and bool(messages) and chats.message(messages[-1])["role"] != "assistant"
+    )
+    if messages and every_answer and not (has_length or is_request or "status" in found or "error" in found):
         return chats.transcript(messages, found)
     if messages:
         found = chats.request_fields(messages, found.pop("system", None)) | found
