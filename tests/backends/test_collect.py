@@ -49,7 +49,14 @@ def test_records_the_backends_numbers_and_prints_the_next_command(collect, serve
     assert result.out.endswith("Next: outlen train --domain general\n")
     assert "1 short, 0 medium, 1 long" in result.out
     first, second = read_rows(out)
-    expected = {"origin": "replay", "model": "tiny", "group": "g", "prompt": "abc", "system": "Be brief."}
+    expected = {
+        "origin": "replay",
+        "model": "tiny:latest",
+        "kind": "chat",
+        "group": "g",
+        "prompt": "abc",
+        "system": "Be brief.",
+    }
     assert first.items() >= (expected | {"output_tokens": 3, "count_source": "eval_count"}).items()
     assert 0 < first["ttft_ms"] <= first["latency_ms"] and first["id"] != second["id"]
     assert len(server.requests) == 3 and server.most_active == 1
@@ -87,7 +94,7 @@ def test_resume_survives_a_torn_line_redaction_and_another_spelling(collect, ser
     collect(prompts, "--redact")
     assert server.prompts == prompts and "cook@" not in out.read_text()
     out.write_bytes(out.read_bytes()[:-5])
-    collect(prompts, "--redact", "--model", "tiny:latest", url=server.url + "/api/chat")
+    collect(prompts, "--redact", "--model", "tiny", url=server.url + "/api/chat")
     assert server.prompts == ["b"]
     assert json.loads(out.read_text().splitlines()[-1])["prompt"] == "b"
 
@@ -183,12 +190,34 @@ def test_redirects_are_not_followed(collect, server, method):
     assert result.code == 1 and "redirects" in result.err and other.headers == []
 
 
+@pytest.mark.parametrize(
+    ("routes", "flags", "source"),
+    [
+        (["/api/chat"], ["--model", "tiny"], "eval_count"),
+        (["/api/chat", "/api/tags"], [], "eval_count"),
+        (["/api/chat", "/api/version"], ["--model", "tiny"], "eval_count"),
+        (["/v1/chat/completions"], ["--model", "tiny"], "usage.completion_tokens"),
+        (["/v1/chat/completions", "/api/tags"], [], "usage.completion_tokens"),
+    ],
+)
+def test_a_server_with_little_but_the_route_that_generates(collect, server, out, routes, flags, source):
+    server.intercept = lambda request: None if request.path in routes else web.Response(status=404)
+    assert collect(["abc"], *flags).code == 0
+    assert [(row["output_tokens"], row["count_source"]) for row in read_rows(out)] == [(3, source)]
+
+
+def test_out_never_spoils_a_file_of_another_kind(collect, tmp_path):
+    notes = tmp_path / "notes.txt"
+    notes.write_text("Soup?\n")
+    assert collect(["a"], "--out", notes).code == 2 and notes.read_text() == "Soup?\n"
+
+
 def test_choosing_the_model(collect, server):
     server.models = ["one", "nomic-embed-text"]
-    assert collect(["a"], "--json").json["model"] == "one"
+    assert collect(["a"], "--json").json["model"] == "one:latest"
     server.models = ["one", "two"]
     result = collect(["a"])
-    assert result.code == 2 and "one, two" in result.err
+    assert result.code == 2 and "one:latest, two:latest" in result.err
     server.models = []
     assert "ollama pull" in collect(["a"]).err
 
@@ -250,7 +279,7 @@ def test_wrong_usage(collect, server, flags, message, tmp_path, monkeypatch):
 
 def test_missing_prompts(cli, collect, server):
     assert "Give one of" in cli("collect-traces", "--backend", server.url).err
-    assert "bundled pack (recipes" in cli("collect-traces", "--backend", server.url, "--prompts", "nope").err
+    assert "recipes" in cli("collect-traces", "--backend", server.url, "--prompts", "nope").err
     assert collect([]).code == 1
 
 

@@ -52,7 +52,7 @@ def test_the_same_requests_go_alone_and_then_together(load, tmp_path):
     assert all(r["arrival_s"] < r["first_output_s"] <= r["end_s"] for r in burst["requests"])
     assert {name: row["ok"] for name, row in burst["classes"].items()} == {"short": 2, "medium": 1, "long": 1, "all": 4}
     workload = result["workload"]
-    assert (workload["model"], workload["versions"]["server"], workload["max_tokens"]) == ("tiny", "0.0.1", 1024)
+    assert (workload["model"], workload["versions"]["server"], workload["max_tokens"]) == ("tiny:latest", "0.0.1", 1024)
     assert (workload["input_chars"]["max"], workload["hardware"]["server"]) == (900, "one GPU")
     assert workload["prompts_could_be_cached"]
     saved = (tmp_path / "result.json").read_text()

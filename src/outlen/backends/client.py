@@ -14,9 +14,11 @@ import outlen
 from outlen.backends.address import Address
 from outlen.backends.protocols import Protocol
 from outlen.backends.replies import Reply, ReplyParser
+from outlen.traces.jsontext import loads
 from outlen.traces.record import now
 
 CONNECT_TIMEOUT_S = 10
+_PROBE_BYTES = 8 * 2**20
 
 
 @dataclass
@@ -108,6 +110,23 @@ async def _post(
             # llama-server promises keep-alive, then closes the connection after a stream. That is no failure.
             if not exchange.reused:
                 raise
+
+
+async def read_some(response: aiohttp.ClientResponse) -> bytes:
+    """The body of an answer about the server itself. Whatever is at that address cannot fill the memory."""
+    body = bytearray()
+    while len(body) < _PROBE_BYTES and (chunk := await response.content.readany()):
+        body += chunk
+    return bytes(body)
+
+
+def json_object(status: int, body: bytes) -> dict[str, Any]:
+    """Empty unless the request succeeded and gave one."""
+    try:
+        value = loads(body) if status == 200 else None
+    except ValueError:
+        value = None
+    return value if isinstance(value, dict) else {}
 
 
 def describe_failure(failure: Exception) -> str:

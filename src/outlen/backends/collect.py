@@ -87,6 +87,7 @@ async def collect(
             notify(f"Resuming: {outcome.resumed:,} of {outcome.total:,} answers are already there.")
         notify(f"Warming up {backend.describe()}.")
         backend = await warm_up(session, backend, settings.timeout_s, settings.retries, notify)
+        outcome.server = backend.server
         with TraceWriter(settings.out) as writer:
 
             def record(trace: Trace) -> None:

@@ -1,21 +1,19 @@
 """Finding out what kind of server is at an address, which model to ask, and whether it answers."""
 
 import asyncio
-import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
 
 from outlen.backends.address import Address
-from outlen.backends.client import describe_failure
+from outlen.backends.client import describe_failure, json_object, read_some
 from outlen.backends.protocols import OLLAMA_CHAT, OPENAI_CHAT, Protocol
 from outlen.errors import OutlenError, UsageError
 from outlen.traces.messages import content_text
 
 _PROBE_TIMEOUT_S = 20
-_PROBE_BYTES = 8 * 2**20
 _LOADING_WAIT_S = 120
 _OWNERS = {"llamacpp": "llama-server", "vllm": "vLLM"}
 
@@ -31,6 +29,13 @@ class Backend:
     listed: tuple[str, ...]  # the models that the server says it has
     cap_field: str = "max_tokens"  # the name that local servers obey
     ask_usage: bool = True
+    otherwise: "Backend | None" = (
+        None  # for a server that does not say what it is: what to try if this route is missing
+    )
+
+    @property
+    def is_listed(self) -> bool:
+        return self.model in self.listed or f"{self.model}:latest" in self.listed
 
     def describe(self) -> str:
         return f"{self.model} on {' '.join(filter(None, (self.server, self.version)))} at {self.address.url}"
@@ -72,13 +77,12 @@ def _for_ollama(message: Mapping[str, Any]) -> dict[str, Any]:
 async def discover(session: aiohttp.ClientSession, address: Address, model: str | None) -> Backend:
     """Ollama gets its native API, which reports timings, unless the address ends in /v1."""
     url = address.url
+    version = tags = None
     if not url.endswith("/v1"):
-        version = (await _probe(session, address, "/api/version"))[1].get("version")
-        tags = (await _probe(session, address, "/api/tags"))[1].get("models") if isinstance(version, str) else None
-        if isinstance(tags, list):
-            names = tuple(name.removesuffix(":latest") for name in _strings(tags, "name"))
-            chosen = _choose(model and model.removesuffix(":latest"), names, url)
-            return Backend(address, "Ollama", version, OLLAMA_CHAT, url + OLLAMA_CHAT.path, chosen, names)
+        version = _string((await _probe(session, address, "/api/version"))[1], "version")
+        tags = (await _probe(session, address, "/api/tags"))[1].get("models")
+        if version is not None and isinstance(tags, list):  # llama-server has the second route too
+            return _ollama(address, version, tags, model)
 
     prefixes = [""] if url.endswith("/v1") else ["/v1", ""]
     statuses = []
@@ -86,22 +90,38 @@ async def discover(session: aiohttp.ClientSession, address: Address, model: str 
         status, body = await _probe(session, address, f"{prefix}/models", wait=True)
         statuses.append(status)
         if isinstance(cards := body.get("data"), list):
-            break
-    else:
-        if not model:  # with one, the warm-up will tell: some gateways list nothing
-            raise OutlenError(
-                refusal(address, statuses[0])
-                or f"{url} answers neither Ollama's /api/version nor /v1/models (HTTP {statuses[0]}). "
-                "Check the address, or pass --model if it is an OpenAI-compatible server that lists no models."
-            )
-        prefix, cards = prefixes[0], []
-    names = _strings(cards, "id")
+            return await _openai(session, address, prefix, cards, model)
+
+    # Gateways and imitations may have little but the route that generates. The warm-up will tell which.
+    if not (model or isinstance(tags, list)):
+        raise OutlenError(
+            refusal(address, statuses[0])
+            or f"{url} lists no models at Ollama's /api/tags or at /v1/models (HTTP {statuses[0]}). "
+            "Check the address, or pass --model if it is an LLM server that lists none."
+        )
+    if url.endswith("/v1"):
+        return await _openai(session, address, "", [], model)
+    native = _ollama(address, version, tags if isinstance(tags, list) else [], model)
+    compatible = await _openai(session, address, "/v1", [], native.model)
+    is_native = version is not None or isinstance(tags, list)
+    return replace(native, otherwise=compatible) if is_native else replace(compatible, otherwise=native)
+
+
+def _ollama(address: Address, version: str | None, tags: list[Any], model: str | None) -> Backend:
+    names = _strings(tags, "name") or _strings(tags, "model")
+    chat_url = address.url + OLLAMA_CHAT.path
+    return Backend(address, "Ollama", version, OLLAMA_CHAT, chat_url, _choose(model, names, address.url), names)
+
+
+async def _openai(
+    session: aiohttp.ClientSession, address: Address, prefix: str, cards: list[Any], model: str | None
+) -> Backend:
+    url, names = address.url, _strings(cards, "id")
     owner = next(iter(_strings(cards, "owned_by")), "")
     version = None
     if owner in _OWNERS:
         route, key = ("/props", "build_info") if owner == "llamacpp" else ("/version", "version")
-        root = Address(url.removesuffix("/v1"))
-        version = next(iter(_strings([(await _probe(session, root, route))[1]], key)), None)
+        version = _string((await _probe(session, Address(url.removesuffix("/v1")), route))[1], key)
     server = _OWNERS.get(owner, "an OpenAI-compatible server")
     chat_url = f"{url}{prefix}/chat/completions"
     cap_field = "max_completion_tokens" if address.is_openai else "max_tokens"
@@ -130,24 +150,18 @@ async def _probe(
     session: aiohttp.ClientSession, address: Address, route: str, wait: bool = False
 ) -> tuple[int, dict[str, Any]]:
     for _ in range(_LOADING_WAIT_S):
-        body = b""
         try:
             async with (
                 asyncio.timeout(_PROBE_TIMEOUT_S),
                 session.get(address.url + route, allow_redirects=False) as response,
             ):
-                while len(body) < _PROBE_BYTES and (chunk := await response.content.readany()):
-                    body += chunk
+                body = await read_some(response)
         except (aiohttp.ClientError, TimeoutError) as failure:
             raise OutlenError(unreachable(address, describe_failure(failure))) from None
         if not (wait and response.status == 503 and b"Loading model" in body):  # llama-server, starting
             break
         await asyncio.sleep(1)
-    try:
-        value = json.loads(body)
-    except (ValueError, RecursionError):
-        value = None
-    return response.status, value if response.status == 200 and isinstance(value, dict) else {}
+    return response.status, json_object(response.status, body)
 
 
 def _choose(model: str | None, names: Sequence[str], url: str) -> str:
@@ -160,6 +174,10 @@ def _choose(model: str | None, names: Sequence[str], url: str) -> str:
     if not candidates:
         raise OutlenError(f"{url} lists no chat model. Load one (for Ollama: ollama pull llama3.2), or pass --model.")
     raise UsageError(f"{url} has {len(candidates)} models. Pass --model with one of {_some(candidates)}.")
+
+
+def _string(card: dict[str, Any], key: str) -> str | None:
+    return next(iter(_strings([card], key)), None)
 
 
 def _strings(cards: list[Any], key: str) -> tuple[str, ...]:

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from outlen.traces.messages import content_text, conversation_fields, token_cap, wants_thinking
+from outlen.traces.messages import content_text, conversation_fields, role_of, token_cap, wants_thinking
 
 
 @dataclass(frozen=True)
 class Protocol:
     path: str
     dialect: Literal["ollama", "openai", "responses", "anthropic", "llama"]  # the shape of its replies
-    prompt_field: Literal["messages", "prompt", "input"]
+    prompt_field: Literal["messages", "prompt", "input", "input_prefix"]
+    recorded: bool = True
 
 
 OLLAMA_CHAT = Protocol("/api/chat", "ollama", "messages")
@@ -21,13 +22,16 @@ OPENAI_COMPLETIONS = Protocol("/v1/completions", "openai", "prompt")
 RESPONSES = Protocol("/v1/responses", "responses", "input")
 MESSAGES = Protocol("/v1/messages", "anthropic", "messages")
 LLAMA_COMPLETION = Protocol("/completion", "llama", "prompt")
+# It takes a slot like the others, but a gap in a file is no prompt to learn from.
+LLAMA_INFILL = Protocol("/infill", "llama", "input_prefix", recorded=False)
 
 PROTOCOLS = (OLLAMA_CHAT, OLLAMA_GENERATE, OPENAI_CHAT, OPENAI_COMPLETIONS, RESPONSES, MESSAGES, LLAMA_COMPLETION)
 _BY_PATH = {protocol.path: protocol for protocol in PROTOCOLS} | {
-    # llama-server's other spellings
+    # llama-server's own
     "/chat/completions": OPENAI_CHAT,
     "/completions": LLAMA_COMPLETION,
     "/responses": RESPONSES,
+    LLAMA_INFILL.path: LLAMA_INFILL,
 }
 
 
@@ -44,6 +48,10 @@ def is_streamed(protocol: Protocol, request: Mapping[str, Any]) -> bool:
 
 def request_messages(protocol: Protocol, request: Mapping[str, Any]) -> list[dict[str, str]]:
     """Any protocol's request as text-only chat messages, with the system prompt first."""
+    if protocol is LLAMA_INFILL:
+        around = content_text(request.get("input_extra")) + content_text(request.get("input_suffix"))
+        before = content_text(request.get("input_prefix")) + content_text(request.get("prompt"))
+        return [{"role": "system", "content": around}, {"role": "user", "content": before}]
     system = content_text(request.get("instructions" if protocol is RESPONSES else "system"))
     messages = [{"role": "system", "content": system}] if system else []
     given = request.get(protocol.prompt_field)
@@ -51,7 +59,7 @@ def request_messages(protocol: Protocol, request: Mapping[str, Any]) -> list[dic
         text = content_text(given)
         return [*messages, {"role": "user", "content": text}] if text else messages
     for item in given if isinstance(given, list) else ():
-        if isinstance(item, Mapping) and isinstance(role := item.get("role"), str):
+        if isinstance(item, Mapping) and (role := role_of(item.get("role"))):
             text = content_text(item.get("content"))
             # Anthropic's tool results come as user messages, but nobody typed them.
             if not text and (results := _tool_results(item.get("content"))):

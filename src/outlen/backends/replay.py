@@ -48,7 +48,7 @@ def make_jobs(rows: Iterable[PromptRow], model: str, system: str | None, max_tok
     for row in rows:
         messages, cap = row_messages(row, system), max_tokens or row.max_tokens or DEFAULT_MAX_TOKENS
         # Stored in traces, so its recipe must never change. The address is left out: servers move.
-        identity = json.dumps([model, messages, cap, row.thinking], sort_keys=True).encode()
+        identity = json.dumps([model.removesuffix(":latest"), messages, cap, row.thinking], sort_keys=True).encode()
         key = hashlib.blake2b(identity, digest_size=12).hexdigest()
         jobs.append(Job(messages, cap, row.thinking, key, row.group))
     return jobs

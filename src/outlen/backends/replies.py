@@ -15,6 +15,7 @@ from typing import Any, Literal
 from outlen.backends.dialects import Tally, read_event
 from outlen.backends.framing import DONE, MAX_EVENT_BYTES, Framer
 from outlen.backends.protocols import Protocol, is_streamed, request_fields
+from outlen.traces.kinds import kind_of
 from outlen.traces.record import Trace
 
 _FINISH_REASONS = {
@@ -154,6 +155,7 @@ def make_trace(protocol: Protocol, request: Mapping[str, Any], reply: Reply, **f
     values = {
         **asked,
         "id": uuid.uuid4().hex,
+        "kind": kind_of(asked["prompt"]),
         "model": reply.model or asked["model"],
         "thinking": reply.thinking or asked["thinking"],
         "status": reply.status,

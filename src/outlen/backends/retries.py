@@ -16,6 +16,8 @@ RETRIES = 3
 FIRST_WAIT_S = 0.5
 LONGEST_WAIT_S = 300
 _BUSY = frozenset({408, 429, 500, 502, 503, 504, 529})
+_NO_ROUTE = (404, 405, 501)
+_HELLO = ({"role": "user", "content": "Hello"},)
 
 Notify = Callable[[str], None]
 
@@ -62,10 +64,15 @@ async def warm_up(
 ) -> Backend:
     """Load the model, so that no measured request pays for that, and prove that it is the one that answers.
 
-    Returns the backend, changed to leave out any request field that the server refused.
+    Returns the backend, changed to the route that exists and to leave out any request field that was refused.
     """
-    request = backend.chat_request([{"role": "user", "content": "Hello"}], max_tokens=8)
+    request = backend.chat_request(_HELLO, max_tokens=8)
     exchange = await send_with_retries(session, backend, request, timeout_s, retries, notify)
+    if backend.otherwise and exchange.http_status in _NO_ROUTE:
+        other = backend.otherwise
+        hello = other.chat_request(_HELLO, max_tokens=8)
+        if (await send(session, other.chat_url, other.protocol, hello, timeout_s)).http_status not in _NO_ROUTE:
+            return await warm_up(session, other, timeout_s, retries, notify)
     check_fatal(backend, exchange)
     reply = exchange.reply
     if exchange.http_status in (400, 422) and reply.error:
@@ -79,10 +86,10 @@ async def warm_up(
     if exchange.timed_out and reply.status == "error":
         raise OutlenError(f"{backend.describe()} gave {reply.error}. If it is busy or slow to load, raise --timeout.")
     if reply.status == "error":
-        advice = "See the server's log." if backend.model in backend.listed else backend.model_advice()
+        advice = "See the server's log." if backend.is_listed else backend.model_advice()
         raise OutlenError(backend.address.scrub(f"{backend.describe()} failed a warm-up ({reply.error}). {advice}"))
     # llama-server and LM Studio answer to any name with whatever they have loaded.
-    if backend.model not in backend.listed and reply.model in backend.listed and backend.model not in reply.model:
+    if not backend.is_listed and reply.model in backend.listed and backend.model not in reply.model:
         raise OutlenError(
             f"{backend.address.url} has no model {backend.model!r}, and answered with {reply.model!r}. "
             + backend.model_advice()

@@ -118,11 +118,13 @@ def collect_traces(
     with needs_extra("collect"):
         from outlen.backends.collect import Settings
     from outlen.backends.prompts import pack_file
-    from outlen.traces.store import default_file, domain_files
+    from outlen.traces.store import check_target, default_file, domain_files
 
     domain = domain or (prompts if pack_file(prompts) else "general")
     if out_file is not None:
-        _check_out(out_file, Path(prompts))
+        check_target(out_file)
+        if out_file.exists() and Path(prompts).exists() and out_file.samefile(prompts):
+            raise UsageError("--out and --prompts are the same file. Give the traces a file of their own.")
     settings = Settings(
         domain=domain,
         out=out_file or default_file(domain),
@@ -150,13 +152,6 @@ def read_rows(prompts: str, options: ReadOptions) -> "list[PromptRow]":
     finally:
         for line in report.lines():
             note(line)
-
-
-def _check_out(path: Path, prompts: Path) -> None:
-    if path.is_dir() or path.suffix.lower() in (".gz", ".csv", ".tsv", ".parquet"):
-        raise UsageError(f"--out takes a plain JSON Lines file, such as traces.jsonl, and {path} is not one.")
-    if path.exists() and prompts.exists() and path.samefile(prompts):
-        raise UsageError("--out and --prompts are the same file. Give the traces a file of their own.")
 
 
 def _replay(backend: str, rows: "list[PromptRow]", settings: "Settings", train: str, as_json: bool) -> None:
