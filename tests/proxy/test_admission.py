@@ -1,6 +1,7 @@
 """The queue and the rates, without a network or a clock."""
 
 import asyncio
+import math
 import random
 from itertools import pairwise
 from types import SimpleNamespace
@@ -167,7 +168,9 @@ def test_a_request_survives_a_failing_predictor_and_a_hung_replica(monkeypatch):
 
     async def main(hung, healthy):
         pool = Pool([Replica(hung.url), Replica(healthy.url)], NOTICES)
-        gate = Scheduler(pool, follower=follower, settings=Settings(1, 0, 0, False), notices=NOTICES, recorder=None)
+        gate = Scheduler(
+            pool, follower=follower, settings=Settings(1, 0, 0, False, 600), notices=NOTICES, recorder=None
+        )
         runner = web.ServerRunner(web.Server(Proxy(gate, host_guard("127.0.0.1"), NOTICES, None).handle))
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -183,6 +186,25 @@ def test_a_request_survives_a_failing_predictor_and_a_hung_replica(monkeypatch):
 
     with Backend() as hung, Backend() as healthy:
         assert asyncio.run(main(hung, healthy)) == (200, [False, True])
+
+
+def test_a_hung_replica_loses_only_the_answers_that_stand_still(monkeypatch):
+    monkeypatch.setattr(replicas, "PROBE_TIMEOUT_S", 0.01)
+
+    async def main(url):
+        pool = Pool([Replica(url), Replica("http://127.0.0.1:1")], NOTICES)
+        async with asyncio.timeout(None) as stalled, asyncio.timeout(None) as moving, asyncio.timeout(None) as unbegun:
+            heard = {stalled: -math.inf, moving: math.inf, unbegun: None}
+            pool.replicas[0].answering = {each: SimpleNamespace(heard=moment) for each, moment in heard.items()}
+            await pool.check(pool.replicas[0])
+            cut = [each.when() is not None for each in heard]
+            stalled.reschedule(None)
+        await pool.close()
+        return cut
+
+    with Backend() as backend:
+        backend.hung = True
+        assert asyncio.run(main(backend.url)) == [True, False, False]
 
 
 def test_ollama_says_which_models_it_holds():

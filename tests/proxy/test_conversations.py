@@ -1,6 +1,7 @@
 import pytest
 
-from outlen.proxy.conversations import Conversations, kind_of
+from outlen.proxy.conversations import Conversations
+from outlen.traces.kinds import kind_of
 from outlen.traces.redact import redact
 
 

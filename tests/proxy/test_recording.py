@@ -397,6 +397,16 @@ def test_redact_and_retain(tmp_path):
         until(lambda: proxy.traces() == [trace], "the next prune")
 
 
+def test_retain_covers_the_whole_domain_and_no_other(home, backend):
+    old = json.dumps({"time": "2020-01-01T00:00:00Z", "prompt": "old", "output_tokens": 1}) + "\n"
+    ours, other = (home / "traces" / name / "imported.jsonl" for name in ("chat", "other"))
+    for file in (ours, other):
+        append(file, old.encode())
+    with Running("collect-traces", "--backend", backend.url, "--domain", "chat", "--retain", "30d") as proxy:
+        assert (ours.read_text(), other.read_text()) == ("", old)
+        assert "every file of the domain 'chat'" in proxy.log
+
+
 def test_a_dead_backend_gives_502_until_it_is_there(home, monkeypatch):
     monkeypatch.setenv("OUTLEN_API_KEY", KEY)
     port, file = free_port(), home / "traces" / "general" / "traces.jsonl"

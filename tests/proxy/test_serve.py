@@ -180,6 +180,35 @@ def test_replicas_share_a_queue_and_a_failure_is_retried_only_before_the_first_b
         assert proxy.metric("outlen_slots_active") == 0
 
 
+def test_infill_waits_its_turn_and_leaves_no_trace(proxy, backend):
+    before = len(proxy.traces())
+    holder, held = proxy.send("/api/chat", chat("holder")), backend.next()
+    pending = proxy.enqueue("/infill", {"input_prefix": "def f(", "input_suffix": "):"})
+    held.finish()
+    backend.next().reply({"content": "x", "stop": True, "tokens_predicted": 1})
+    assert (holder.answer().status, pending.answer().json["content"]) == (200, "x")
+    last = proxy.send("/api/chat", chat("last"))
+    backend.next().finish()
+    last.answer()
+    until(lambda: any(trace["prompt"] == "last" for trace in proxy.traces()))
+    assert not any("def f(" in trace["prompt"] for trace in proxy.traces()[before:])
+
+
+def test_an_answer_that_stalls_gives_up_its_slot(toy, tmp_path):
+    file = tmp_path / "traces.jsonl"
+    options = ("--model", toy, "--stall-timeout", 0.2, "--record", file)
+    with Backend() as backend, Running("serve", "--backend", backend.url, *options, traces=file) as proxy:
+        stalled, seen = proxy.send("/api/chat", chat("stalls")), backend.next()
+        waiting = proxy.enqueue("/api/chat", chat(SHORT))
+        seen.start().write(ollama_line("a"))
+        with pytest.raises(Exception, match=r"IncompleteRead|reset"):
+            stalled.answer()
+        seen.wait_for_disconnect()
+        backend.next().finish()
+        assert waiting.answer().status == 200
+        assert [trace.get("error") for trace in proxy.traces(2)] == ["the answer stalled", None]
+
+
 def test_it_follows_an_alias(cli, tmp_path):
     zoo = tmp_path / "zoo"
     for slope in (1, 2):

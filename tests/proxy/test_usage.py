@@ -6,11 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outlen.proxy.usage import UsageHider, with_usage
+from support.backends import CAPTURES
 
 BEFORE = [
     b'data: {"choices":[],"prompt_filter_results":[]}',
     b": keep-alive",
-    b'data: {"choices":[{"delta":{"content":"\\"choices\\":[],\\"usage\\""}}],"usage":null}',
+    b'data: {"choices":[{"delta":{"content":"\\"choices\\":[],\\"usage\\""}}]}',
     b'data: {"choices": [{"finish_reason":"stop"}],"usage":{"completion_tokens":2}}',
 ]
 USAGE = b'data: {"id":"1","choices": [],"usage":{"completion_tokens":2}}'
@@ -23,6 +24,21 @@ def test_only_the_usage_event_goes_wherever_the_chunks_are_cut(gap, cuts, done):
     edges = [0, *sorted(cuts), len(stream)]
     seen = b"".join(hider.feed(stream[start:end]) for start, end in pairwise(edges))
     assert seen + hider.close() == b"".join(event + gap for event in (*BEFORE, *after))
+
+
+@given(st.integers(1, 300))
+def test_ollama_completions_look_as_if_nobody_had_asked(size):
+    plain, asked = ((CAPTURES / f"ollama_v1_completions_stream_{n}length.body").read_bytes() for n in ("", "usage_"))
+    hider = UsageHider()
+    seen = b"".join(hider.feed(asked[start : start + size]) for start in range(0, len(asked), size))
+    assert seen.replace(b"cmpl-281", b"cmpl-253") == plain and hider.close() == b""
+
+
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
+def test_a_null_usage_goes_but_not_from_the_answers_text(separators):
+    event = {"choices": [{"text": ',"usage":null, "usage": null'}]}
+    plain, asked = (f"data: {json.dumps(e, separators=separators)}\n\n" for e in (event, event | {"usage": None}))
+    assert UsageHider().feed(asked.encode()) == plain.encode()
 
 
 def test_part_of_an_ordinary_event_is_not_held_back():

@@ -1,7 +1,6 @@
 """`outlen serve`, and the `--listen` side of `outlen collect-traces`: one proxy, with and without a queue."""
 
 import logging
-import math
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from outlen.cli import common
+from outlen.cli.collect import finite
 from outlen.cli.common import Json, VariantName, Zoo, note, print_json, printable, warn
 from outlen.errors import UsageError, needs_extra
 from outlen.evaluation.policy import DEFAULT_AGEING
@@ -38,8 +38,17 @@ def serve(
     slots: Annotated[int, typer.Option(metavar="N", min=1, help="Requests at once, for each replica.")] = 1,
     max_queue: Annotated[int, typer.Option(metavar="N", min=0, help="Requests that may wait. More get 429.")] = 512,
     ageing: Annotated[
-        float, typer.Option(metavar="RATE", min=0, max=1e6, help="Seconds of work forgiven for each second waited.")
+        float,
+        typer.Option(
+            metavar="RATE", min=0, max=1e6, callback=finite, help="Seconds of work forgiven for each second waited."
+        ),
     ] = DEFAULT_AGEING,
+    stall_timeout: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS", min=0.001, callback=finite, help="Cut off an answer that begins, then stalls this long."
+        ),
+    ] = 600,
     shadow: Annotated[bool, typer.Option("--shadow", help="Predict and measure, but keep arrival order.")] = False,
     record: Annotated[Path | None, typer.Option(metavar="FILE", help="Append a trace for each request.")] = None,
     domain: Annotated[
@@ -74,8 +83,6 @@ def serve(
     # An option takes one value, so the rest of `--backend URL URL` arrives as arguments.
     if stray := [argument for argument in context.args if ":" not in argument]:
         raise UsageError(f"Unexpected argument {stray[0]!r}. The predictor goes after --model; a backend is a URL.")
-    if math.isnan(ageing):
-        raise UsageError(f"--ageing takes a number, such as {DEFAULT_AGEING}.")
     recording = record is not None or domain is not None
     if not recording and (redact or retain is not None):
         raise UsageError("--redact and --retain apply to traces. Add --record FILE or --domain D.")
@@ -85,7 +92,7 @@ def serve(
         order = "arrival order (--shadow)" if shadow else f"shortest first, with ageing {ageing:g}"
         note(f"Predicting with {follower.model.found.describe()} ({follower.model.variant}); serving in {order}.")
         recorder = _recorder(record, domain, redact, retain, notices) if recording else None
-        settings = Settings(slots=slots, max_queue=max_queue, ageing=ageing, shadow=shadow)
+        settings = Settings(slots=slots, max_queue=max_queue, ageing=ageing, shadow=shadow, stall_s=stall_timeout)
         gate = partial(Scheduler, follower=follower, settings=settings, notices=notices, recorder=recorder)
         ended = running.run(route, notices, recorder, gate)
     _report(ended, recorder, record, domain, as_json)
@@ -118,18 +125,21 @@ def _recorder(
 ) -> "Recorder":
     from outlen.proxy.recorder import Recorder
     from outlen.traces.prune import parse_age
-    from outlen.traces.store import default_file
+    from outlen.traces.store import check_target, default_file
 
     if domain is not None:
         check_name(domain, "domain")
     retain_s = None if retain is None else parse_age(retain)
     if retain_s == 0:
         raise UsageError("--retain 0 would delete every trace as it is written. Give an age such as 30d.")
-    if file and (file.is_dir() or file.suffix.lower() in (".gz", ".csv", ".tsv", ".parquet")):
-        raise UsageError(f"Traces go in a plain JSON Lines file, such as traces.jsonl, and {file} is not one.")
+    if file:
+        check_target(file)
     path = file or default_file(domain or "general")
     recorder = Recorder(path, notices, domain=domain, masked=redact, retain_s=retain_s)
     note(f"Recording to {recorder.path}")
+    if retain is not None:
+        where = f"every file of the domain '{recorder.retained_domain}'" if recorder.retained_domain else "that file"
+        note(f"Traces older than {retain} are deleted from {where}.")
     return recorder
 
 

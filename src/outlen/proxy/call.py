@@ -23,6 +23,7 @@ class Call:
     arrived: float = field(default_factory=time.monotonic)
     sent: float | None = None  # of the last attempt
     first_output: float | None = None
+    heard: float | None = None  # the latest bytes of the reply
     ended: float | None = None
     queued_s: float | None = None  # in our own queue
 
@@ -35,8 +36,9 @@ class Call:
         self.http_status, self._parser = http_status, ReplyParser(self.protocol, http_status)
 
     def feed(self, chunk: bytes) -> None:
+        self.heard = time.monotonic()
         if self._parser and self._parser.feed(chunk) and self.first_output is None:
-            self.first_output = time.monotonic()
+            self.first_output = self.heard
 
     def finish(self, *, cancelled: bool = False, error: str | None = None) -> None:
         """The first word on how it ended stands."""

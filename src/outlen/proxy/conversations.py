@@ -1,38 +1,17 @@
-"""Which conversation a request belongs to, and whether a person or their front end sent it."""
+"""Which conversation a request belongs to."""
 
 import hashlib
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 
+from outlen.traces.kinds import kind_of
 from outlen.traces.messages import last_user_text
 
 CHAT_ID_HEADER = "X-OpenWebUI-Chat-Id"
 Turn = tuple[str, str]  # role, text
 
-# How Open WebUI's default task prompts open, in old and new releases. Operators can reword a template, but the
-# front end still parses the answer by its JSON key, so that is the second clue.
-_OPENINGS = {
-    "title": r"(?:Create|Generate) a concise,? (?:3-5 word )?title (?:with an emoji|summarizing the chat history)",
-    "tags": r"Generate 1-3 broad tags",
-    "follow_up": r"Suggest 3-5 relevant follow-up questions",
-    "query": r"Analyze the chat history to determine the necessity of generating search queries",
-    "autocomplete": r"You are an autocompletion system",
-    "image_prompt": r"Generate a detailed prompt for a[mn] image generation task",
-}
-_OPENING = re.compile(r"\s*(?:### Task:\s*)?(?:" + "|".join(f"(?P<{k}>{v})" for k, v in _OPENINGS.items()) + ")")
-_KEYS = {"title": "title", "tags": "tags", "follow_ups": "follow_up", "queries": "query"}
-_KEY = re.compile(r'\{\s*"(' + "|".join(_KEYS) + r')"\s*:')
 _SPEAKER = re.compile(r"^(USER|ASSISTANT|SYSTEM): ", re.MULTILINE)
-
-
-def kind_of(prompt: str) -> str:
-    """The name of the background call that this prompt is, or "chat"."""
-    if opening := _OPENING.match(prompt):
-        return opening.lastgroup or "chat"
-    instructions, history, _ = prompt.partition("<chat_history>")
-    key = _KEY.search(instructions) if history else None
-    return _KEYS[key[1]] if key else "chat"
 
 
 def _quoted_turns(prompt: str) -> list[Turn]:

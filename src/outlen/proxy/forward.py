@@ -11,7 +11,7 @@ from outlen.backends.client import describe_failure
 from outlen.backends.protocols import Protocol, protocol_for
 from outlen.proxy.call import Call
 from outlen.proxy.conversations import CHAT_ID_HEADER
-from outlen.proxy.dispatch import BROKEN, Errand, dispatch, unreachable
+from outlen.proxy.dispatch import BROKEN, Answer, Errand, dispatch, unreachable
 from outlen.proxy.gate import Gate
 from outlen.proxy.guard import HostGuard, refusal
 from outlen.proxy.notices import Notices
@@ -65,7 +65,7 @@ class Proxy:
             case (replica, inner_path):
                 return await self._pass(request, [replica], inner_path)
         protocol = protocol_for(request.path) if request.method == "POST" else None
-        if protocol is None:
+        if protocol is None or not (protocol.recorded or self._gate.queues):
             return await self._pass(request, self._pool.usable(), path)
         return await self._generate(request, protocol, path)
 
@@ -108,15 +108,7 @@ class Proxy:
         call = Call(protocol, parsed, len(raw), request.headers.get(CHAT_ID_HEADER), _secrets(request))
         try:
             answer = await dispatch(self._gate, Errand(request, call, path, raw), self._notices)
-            async with answer.upstream as upstream:  # leaving early closes the connection, which stops the generation
-                call.answered(upstream.status)
-                response, broken = await relay(
-                    request, upstream, first=answer.first, watch=call.feed, hide_usage=answer.added_usage
-                )
-            if broken:
-                self._pool.mark_down(answer.replica, "it broke off an answer")
-            call.finish(error="the connection to the backend broke" if broken else None)
-            return response
+            return await self._deliver(request, call, answer)
         except Refusal as refused:
             call.finish(error=f"HTTP {refused.status}: {refused}")
             raise
@@ -126,7 +118,32 @@ class Proxy:
             self._gate.leave(call)
             self._record(request, call)
 
+    async def _deliver(self, request: web.BaseRequest, call: Call, answer: Answer) -> web.StreamResponse:
+        replica, deadline = answer.replica, asyncio.timeout(None)  # set only if the answer stalls
+        try:
+            # Leaving early closes the connection, which stops the generation.
+            async with answer.upstream as upstream, deadline:
+                replica.answering[deadline] = call
+                call.answered(upstream.status)
+                response, broken = await relay(
+                    request, upstream, first=answer.first, watch=call.feed, hide_usage=answer.added_usage
+                )
+        except TimeoutError:
+            self._notices.warn("stall", f"An answer from {replica.url} stalled, and was cut off to free its slot.")
+            call.finish(error="the answer stalled")
+            if request.transport:
+                request.transport.abort()  # close() would wait for a client that may be the one that stalled
+            raise ConnectionResetError from None
+        finally:
+            replica.answering.pop(deadline, None)
+        if broken:
+            self._pool.mark_down(replica, "it broke off an answer")
+        call.finish(error="the connection to the backend broke" if broken else None)
+        return response
+
     def _record(self, request: web.BaseRequest, call: Call) -> None:
+        if not call.protocol.recorded:
+            return
         status, error = call.http_status, call.reply.error
         if status == 200 and error:
             self._notices.warn("reply", f"A reply on {call.protocol.path} has no length: {safe_error(call, error)}.")

@@ -9,6 +9,8 @@ from outlen.proxy.replicas import Pool, Replica
 class Gate:
     """Lets every call straight through to the one backend, and has no routes of its own."""
 
+    queues = False
+
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
 

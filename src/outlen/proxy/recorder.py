@@ -3,6 +3,7 @@
 import queue
 import re
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,12 +13,14 @@ from outlen.backends.protocols import RESPONSES, request_messages
 from outlen.backends.replies import make_trace
 from outlen.errors import OutlenError
 from outlen.proxy.call import Call
-from outlen.proxy.conversations import Conversations, kind_of
+from outlen.proxy.conversations import Conversations
 from outlen.proxy.notices import Notices
 from outlen.traces.prune import prune
 from outlen.traces.record import Trace
 from outlen.traces.redact import redact
-from outlen.traces.store import TraceWriter
+from outlen.traces.report import plural
+from outlen.traces.select import GENERAL
+from outlen.traces.store import TraceWriter, default_file, domain_files
 
 MAX_BACKLOG_BYTES = 256 * 2**20
 FLUSH_S = 30
@@ -34,6 +37,9 @@ class Recorder:
         self._writer = TraceWriter(path)
         self.path = self._writer.path
         self._notices, self._domain, self._masked, self._retain_s = notices, domain, masked, retain_s
+        # A domain's own file stands for the domain, whose imported prompts are as private as the recorded ones.
+        name = domain or GENERAL
+        self.retained_domain = name if self.path == default_file(name).absolute() else None
         self._conversations = Conversations(redact if masked else str)
         self._waiting: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         # Each has one writer (the loop, then the thread), so neither needs a lock.
@@ -109,7 +115,6 @@ class Recorder:
         )
         return msgspec.structs.replace(
             trace,
-            kind=kind_of(trace.prompt),
             prompt=self._clean(trace.prompt),
             system=trace.system and self._clean(trace.system),
             error=trace.error and safe_error(call, trace.error),
@@ -124,13 +129,15 @@ class Recorder:
             self._prune(age_s)
 
     def _prune(self, age_s: float) -> None:
-        try:
-            removed = prune([self.path], age_s).removed
-        except (OutlenError, OSError) as error:
-            self._notices.warn("prune", f"Could not delete old traces: {error}")
-        else:
-            if removed:
-                self._notices.note(f"Deleted {removed} traces that were older than --retain allows.")
+        files = [self.path]
+        with suppress(OSError):  # a file may go while the folder is listed
+            files = domain_files(self.retained_domain) if self.retained_domain else files
+        for file in files:
+            try:
+                if removed := prune([file], age_s).removed:
+                    self._notices.note(f"Deleted {plural(removed, 'old trace')} from {file} (--retain).")
+            except (OutlenError, OSError) as error:
+                self._notices.warn("prune", f"Could not delete old traces: {error}")
 
 
 def safe_error(call: Call, error: str) -> str:

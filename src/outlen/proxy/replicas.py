@@ -1,6 +1,7 @@
 """The backends behind the proxy: reaching them, and knowing which are alive."""
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,17 +10,16 @@ import aiohttp
 from yarl import URL
 
 from outlen.backends.address import parse_address
-from outlen.backends.client import CONNECT_TIMEOUT_S, describe_failure
+from outlen.backends.client import CONNECT_TIMEOUT_S, describe_failure, json_object, read_some
 from outlen.errors import UsageError
+from outlen.proxy.call import Call
 from outlen.proxy.notices import Notices
-from outlen.traces.jsontext import loads
 
 PROBE_EVERY_S = 2.0
 PROBE_TIMEOUT_S = 5.0
 SILENT_PROBES = 3  # one slow answer from a machine under load does not make it dead
 UNAVAILABLE = (502, 503, 504)
 MAX_HEADER_BYTES = 64 * 1024
-_PROBE_BYTES = 2**20
 
 
 def llm_key(name: Any) -> str:
@@ -40,6 +40,7 @@ class Replica:
     loads: int = 0  # how many we have caused
     loading: int = 0  # active requests that began with one
     unanswered: set[asyncio.Timeout] = field(default_factory=set)  # requests that can still go elsewhere
+    answering: dict[asyncio.Timeout, Call] = field(default_factory=dict)  # and those that cannot
 
     def target(self, raw_path: str) -> URL:
         """`raw_path` starts with a slash, so nothing in it can name another host."""
@@ -56,6 +57,12 @@ class Replica:
     def notice(self, headers: Mapping[str, str]) -> None:
         if headers.get("Server", "").startswith("llama.cpp"):
             self.server = "llama.cpp"
+
+    def cut_stalled(self, silent_s: float) -> None:
+        """End the answers that began and then stood still. Before its first byte, an answer may take any time."""
+        for deadline, call in self.answering.items():
+            if call.heard is not None and time.monotonic() - call.heard > silent_s and not deadline.expired():
+                deadline.reschedule(0)
 
     def needs_load(self, llm: str) -> bool:
         """llama-server answers to any name with its one model. Of any other server, assume that it swaps."""
@@ -152,12 +159,13 @@ class Pool:
         return True
 
     async def check(self, replica: Replica) -> None:
-        """Probe it. If it hangs, take it out, and free the requests that it has not begun to answer."""
+        """Probe it. If it hangs, take it out, and free its requests, since their clients can be served elsewhere."""
         for _ in range(SILENT_PROBES):
             if await self.probe(replica, PROBE_TIMEOUT_S):
                 return
         self.mark_down(replica, "it has stopped answering")
         if self.has_other(replica):
+            replica.cut_stalled(SILENT_PROBES * PROBE_TIMEOUT_S)
             for deadline in replica.unanswered:
                 if not deadline.expired():
                     deadline.reschedule(0)
@@ -166,11 +174,4 @@ class Pool:
         headers = {"Authorization": replica.login} if replica.login else None
         async with self.fresh_session.get(replica.target(path), headers=headers, allow_redirects=False) as response:
             replica.notice(response.headers)
-            body = b""
-            while len(body) < _PROBE_BYTES and (chunk := await response.content.readany()):
-                body += chunk
-        try:
-            answer = loads(body)
-        except ValueError:
-            answer = None
-        return response.status, answer if response.status == 200 and isinstance(answer, dict) else {}
+            return response.status, json_object(response.status, await read_some(response))

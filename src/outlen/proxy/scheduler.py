@@ -34,9 +34,12 @@ class Settings:
     max_queue: int
     ageing: float
     shadow: bool
+    stall_s: float
 
 
 class Scheduler(Gate):
+    queues = True
+
     def __init__(
         self, pool: Pool, *, follower: Follower, settings: Settings, notices: Notices, recorder: Recorder | None
     ) -> None:
@@ -56,6 +59,7 @@ class Scheduler(Gate):
     async def _watch(self, replica: Replica) -> None:
         while True:
             await self.pool.check(replica)
+            replica.cut_stalled(self._settings.stall_s)
             self._admission.dispatch()
             await asyncio.sleep(PROBE_EVERY_S)
 

@@ -8,6 +8,12 @@ import msgspec
 
 _HAS_CHOICE = re.compile(rb'"choices"\s*:\s*\[\s*\{')
 _LONGEST_USAGE_LINE = 64 * 1024
+# What asking adds to every other event: null by OpenAI's protocol, and zeros on Ollama's /v1/completions. Quotes are
+# escaped inside a JSON string, so no text of an answer can look like one of these.
+_COMPACT = (b',"usage":null', b',"usage":{"prompt_tokens":0,"completion_tokens":0,"total_tokens":0}')
+_PLACEHOLDERS = (*_COMPACT, *(text.replace(b",", b", ").replace(b":", b": ") for text in _COMPACT))
+_STARTS = frozenset(text[:end] for text in _PLACEHOLDERS for end in range(1, len(text)))
+_LONGEST_START = max(map(len, _STARTS))
 
 
 def with_usage(raw: bytes, request: Mapping[str, Any]) -> bytes | None:
@@ -35,13 +41,14 @@ def _is_usage(line: bytes) -> bool:
 
 
 class UsageHider:
-    """Takes the `choices: []` event out of a stream, since clients that did not ask for it index `choices[0]`.
+    """Takes out of a stream what `include_usage` put in: the `choices: []` event, and the others' empty `usage`.
 
-    Only the start of a line that could still turn out to be that event is ever held back.
+    Only bytes that could still turn out to be one of those are ever held back, and never those of a whole line.
     """
 
     def __init__(self) -> None:
-        self._held = b""
+        self._held = b""  # the start of a line
+        self._tail = b""  # the start of a placeholder
         self._passing = False  # in the middle of a line that is known to be wanted
         self._dropped = False  # the blank line that ends the hidden event is still to come
 
@@ -57,10 +64,19 @@ class UsageHider:
         if rest and (self._passing or self._wanted(rest)):
             kept.append(rest)
             self._held, self._passing, self._dropped = b"", True, False
-        return b"".join(kept)
+        return self._without_placeholders(b"".join(kept))
 
     def close(self) -> bytes:
-        return b"" if _is_usage(self._held) else self._held
+        return self._without_placeholders(b"" if _is_usage(self._held) else self._held) + self._tail
+
+    def _without_placeholders(self, data: bytes) -> bytes:
+        data = self._tail + data
+        for placeholder in _PLACEHOLDERS:
+            data = data.replace(placeholder, b"")
+        places = () if data.endswith(b"\n") else range(max(0, len(data) - _LONGEST_START), len(data))
+        end = next((place for place in places if data[place:] in _STARTS), len(data))
+        self._tail = data[end:]
+        return data[:end]
 
     def _wanted(self, start: bytes) -> bool:
         if self._dropped and start == b"\r":
