@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := pyproject.toml constraints.txt setup.py $(wildcard features/*.h src/outlen/features/*.c)
+
+.PHONY: demo test lint clean
+
+# The main job on the bundled recipes sample, in a home of its own under build/.
+demo: export OUTLEN_HOME := $(CURDIR)/build/demo
+demo: $(VENV)/.demo
+	rm -rf build/demo
+	$(BIN)/outlen train --domain recipes --out build/demo/run
+	$(BIN)/outlen publish build/demo/run
+	$(BIN)/outlen predict recipes "How long do I boil an egg? One line, please."
+	$(BIN)/outlen predict recipes "Plan a week of dinners, with full recipes and a shopping list"
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf $(VENV) build dist src/*.egg-info src/outlen/features/*.so
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "outlen needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[all]'
+	touch $@
+
+$(VENV)/.dev: $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@ $(VENV)/.demo
