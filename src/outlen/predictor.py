@@ -3,6 +3,8 @@
 import functools
 import math
 import os
+import struct
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +66,21 @@ def utf8_window(text: str | bytes, window: Window | None) -> bytes:
     )
 
 
+_ROW_OF_OUTPUTS = struct.Struct("=q5f")
+
+
+class _Bound(threading.local):
+    """Each thread's own input and outputs for lexical19. Making new arrays would be a third of a prediction's time."""
+
+    def __init__(self, session: onnxruntime.InferenceSession) -> None:
+        binding, row, outputs = session.io_binding(), np.zeros(19, np.float32), np.zeros(_ROW_OF_OUTPUTS.size, np.uint8)
+        binding.bind_input("float_input", "cpu", 0, np.float32, (1, 19), row.ctypes.data)
+        layout = ((np.int64, (1,), 0), (np.float32, (1, 3), 8), (np.float32, (1,), 20), (np.float32, (1,), 24))
+        for name, (dtype, shape, offset) in zip(OUTPUTS, layout, strict=True):
+            binding.bind_output(name, "cpu", 0, dtype, shape, outputs.ctypes.data + offset)
+        self.buffers = binding, row.data, outputs.data
+
+
 class Model:
     """One variant of one version, as `outlen.load` returns it. Any number of threads may share it."""
 
@@ -75,11 +92,10 @@ class Model:
         self.variant = variant or self.manifest.default_variant
         check_feature_set(self.manifest, self.variant)
         self._spec = spec = self.manifest.variants[self.variant]
-        session = open_session(read_file(self.path, self.manifest, spec.file), str(self.path / spec.file))
-        self._run = session.run
-        self._reads_text = self.variant == "text"
+        self._session = open_session(read_file(self.path, self.manifest, spec.file), str(self.path / spec.file))
         self._llm_scales = {llm_key(name): scale for name, scale in self.manifest.scales.llm.items()}
         try:
+            self._bound = _Bound(self._session) if self.variant == "lexical19" else None
             self.predict("")
         except Exception as error:
             raise OutlenError(
@@ -105,14 +121,16 @@ class Model:
                 llm = request.get("model") if llm is None else llm
             request = _prompt_of(request)
 
-        if self._reads_text:
+        if (bound := self._bound) is None:
             feed = {"utf8": np.frombuffer(utf8_window(request, self._spec.window), np.uint8)}
+            label, chances, expected, p90 = self._session.run(OUTPUTS, feed)
+            prediction = Prediction(LABELS[label.item()], tuple(chances.tolist()[0]), expected.item(), p90.item())
         else:
-            row = np.empty((1, 19), np.float32)
+            binding, row, outputs = bound.buffers
             features.fill(request, row)
-            feed = {"float_input": row}
-        label, chances, expected, p90 = self._run(OUTPUTS, feed)
-        prediction = Prediction(LABELS[label.item()], tuple(chances.tolist()[0]), expected.item(), p90.item())
+            self._session.run_with_iobinding(binding)
+            found = _ROW_OF_OUTPUTS.unpack(outputs)
+            prediction = Prediction(LABELS[found[0]], found[1:4], found[4], found[5])
         if max_tokens is None and llm is None and thinking is None:
             return prediction
         return self._adjusted(prediction, max_tokens, llm, thinking)
@@ -127,13 +145,15 @@ class Model:
         if scale == 1 and limit >= self.manifest.thresholds[1]:
             return Prediction(plain.label, plain.probabilities, expected, p90)
 
-        odds = scale**self._spec.odds_power
         short, _, long = plain.probabilities
         not_short, long = (
-            chance * odds / (chance * odds + 1 - chance) if limit >= threshold else 0.0
+            _scaled_chance(chance, plain.expected_tokens / threshold, scale, self._spec.odds_power)
+            if limit >= threshold
+            else 0.0
             for chance, threshold in zip((1 - short, long), self.manifest.thresholds, strict=True)
         )
-        chances = (1 - not_short, max(not_short - long, 0.0), long)
+        long = min(long, not_short)
+        chances = (1 - not_short, not_short - long, long)
         votes = [chance * weight for chance, weight in zip(chances, self._spec.label_weights, strict=True)]
         return Prediction(LABELS[votes.index(max(votes))], chances, expected, p90)
 
@@ -144,6 +164,20 @@ class Model:
     def trained_on(self, prompts: Iterable[str]) -> list[bool]:
         """For each prompt, whether this model or its base was trained on it, apart from case and spacing."""
         return list(np.isin(hashed(map(prompt_key, prompts)), self._hashes).tolist())
+
+
+def _scaled_chance(chance: float, mean_over_threshold: float, scale: float, power: float) -> float:
+    """The chance of passing a threshold once lengths are scaled.
+
+    A log-logistic distribution around the predicted mean says how it moves. The calibrated chance knows better at
+    scale 1, but says little about an LLM that is far from typical, so its correction fades with the distance.
+    """
+    if scale == 1:
+        return chance
+    chance = min(max(chance, 1e-6), 1 - 1e-6)
+    typical = power * math.log(mean_over_threshold) - 1.5 / power  # the median lies below the mean
+    correction = (math.log(chance / (1 - chance)) - typical) * min(scale, 1 / scale) ** 2
+    return 0.5 + 0.5 * math.tanh((typical + power * math.log(scale) + correction) / 2)
 
 
 def hashed(keys: Iterable[int]) -> "np.ndarray[Any, Any]":

@@ -22,6 +22,8 @@ def refuse_if_too_few(usable: Sequence[Trace], families: int, unusable: int, dom
             + f" {plural(unusable, 'request')} failed or had no token count, and cannot be used."
             * bool(unusable)
         )
+    if not any(trace.output_tokens for trace in usable):
+        raise OutlenError("Every answer has 0 tokens. Check the log, or name the right column with --tokens-column.")
     if (finished := sum(not trace.censored for trace in usable)) < RARE_CLASS:
         raise OutlenError(
             f"Only {finished} of the {len(usable):,} answers ended by themselves; the others were cut off, so their "
@@ -39,29 +41,29 @@ def about_traces(traces: Sequence[Trace], families: int, thresholds: Thresholds)
         )
     if families < ENOUGH_PROMPTS:
         found.append(
-            f"There are only {families} different prompts, so the scores are rough. "
+            f"There are only {families} different prompts or conversations, so the scores are rough. "
             f"Collect {ENOUGH_PROMPTS - families} more for steadier ones."
         )
     capped = lengths[[t.censored and t.status == "ok" for t in traces] & (lengths < thresholds[1])]
     if len(capped) >= max(3, 0.02 * len(traces)):
         found.append(
             f"A token cap hides the long class: {plural(len(capped), 'answer')} ({len(capped) / len(traces):.0%}) were "
-            f"cut off, typically at {np.median(capped):.0f} tokens, and long starts at {thresholds[1]}. They count as "
-            f"lower bounds. Collect with --max-tokens {thresholds[1] * 3 // 2} or more."
+            f"cut off, typically at {np.median(capped):.0f} tokens, and long starts at {thresholds[1]}. They count "
+            f"as lower bounds. Collect with --max-tokens {thresholds[1] * 3 // 2} or more."
         )
     elif (at_most := int((lengths == lengths.max()).sum())) >= max(5, 0.05 * len(traces)) and not any(
         trace.finish_reason for trace in traces
     ):
         found.append(
-            f"{at_most:,} answers have exactly {lengths.max():,} tokens and none has more, which looks like a token cap. "
-            'If it is one, give those rows finish_reason "length", so that they count as lower bounds.'
+            f"{at_most:,} answers have exactly {lengths.max():,} tokens and none has more, which looks like a token "
+            'cap. If so, give those rows finish_reason "length", so that they count as lower bounds.'
         )
     classes = known_classes(lengths, [trace.censored for trace in traces], thresholds)
     for label, count in zip(LABELS, np.bincount(classes[classes >= 0], minlength=3), strict=True):
         if count < RARE_CLASS:
             found.append(
-                f"The {label} class is {'rare' if count else 'missing'}: {count} of {len(traces):,} answers. The model "
-                f"will seldom or never say {label}. Collect {RARE_CLASS - count} more such traces, or move --thresholds."
+                f"The {label} class is {'rare' if count else 'missing'}: {count} of {len(traces):,} answers. The "
+                f"model may seldom or never say {label}. Collect {RARE_CLASS - count} more such traces."
             )
     return found
 

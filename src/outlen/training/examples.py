@@ -1,6 +1,6 @@
 """The training rows, arranged by prompt."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,9 @@ import numpy as np
 from outlen.evaluation.metrics import kendall_tau
 from outlen.traces.record import Trace, prompt_key
 from outlen.training.arrays import Flags, Floats, Ints
-from outlen.training.split import folds, numbered
+from outlen.training.settings import Settings
+from outlen.training.split import folds, numbered, source_folds
+from outlen.training.wrapping import wrapped
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,11 @@ class Examples:
     traces: Sequence[Trace]
     of_row: Ints
     prompts: list[str]
+    family: Ints
     weight: Floats
     fold: Ints
     scored: Flags  # False where a score would flatter: the base was trained on it, or its label is an estimate
+    by_source: bool = False  # each fold is a source, and tau counts the order within them too
 
     @property
     def fold_count(self) -> int:
@@ -34,16 +38,26 @@ class Examples:
         return np.bincount(self.of_row, of_rows) / np.bincount(self.of_row)
 
     def tau(self, predicted: Floats, target: Floats) -> float:
-        return kendall_tau(predicted[self.scored], target[self.scored])
+        pooled = kendall_tau(predicted[self.scored], target[self.scored])
+        if self.by_source:
+            # Pooled alone would reward telling sources apart, and real traffic needs both.
+            parts = [held & self.scored for _, held in self.splits()]
+            taus = [kendall_tau(predicted[part], target[part]) for part in parts]
+            return (pooled + float(np.average(taus, weights=[self.weight[part].sum() for part in parts]))) / 2
+        return pooled
 
 
-def arrange(
-    traces: Sequence[Trace], family: Ints, scored: Flags, source_weights: Mapping[str, float], seed: int
-) -> Examples:
+def arrange(traces: Sequence[Trace], family: Ints, scored: Flags, settings: Settings) -> Examples:
+    copies = wrapped(traces, settings.wrapped_prompts, settings.seed) if settings.wrapped_prompts else {}
+    traces = [*traces, *copies.values()]
+    family, scored = np.append(family, family[list(copies)]), np.append(scored, np.zeros(len(copies), bool))
+
     of_row = numbered([prompt_key(trace.prompt) for trace in traces])
     first = np.unique(of_row, return_index=True)[1]
+    family, scored, sources = family[first], scored[first], [traces[row].source or "" for row in first]
     answers = np.bincount(of_row, [max(1, len(trace.samples or ())) for trace in traces])
     # More answers make a quieter label, but they are still about one prompt.
-    weight = answers / (0.3 + 0.7 * answers) * [source_weights.get(traces[row].source or "", 1.0) for row in first]
+    weight = answers / (0.3 + 0.7 * answers) * [settings.source_weights.get(source, 1.0) for source in sources]
+    fold = source_folds(family, scored, sources) if settings.leave_sources_out else folds(family, scored, settings.seed)
     prompts = [traces[row].prompt for row in first]
-    return Examples(traces, of_row, prompts, weight, folds(family[first], scored[first], seed), scored[first])
+    return Examples(traces, of_row, prompts, family, weight, fold, scored, settings.leave_sources_out)

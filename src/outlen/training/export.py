@@ -53,9 +53,9 @@ def export(fitted: Fitted, metadata: Mapping[str, str]) -> bytes:
         features = add_features(g, scorer.words, "features")
     else:
         features = g.op("Log", g.op("Add", variant.inputs[0].name, g.constant(1)), name="features")
-    trees = [scorer.trees.add_to(g, features, "score_trees")] if scorer.trees else []
-    score = g.op("Gemm", features, g.constant(scorer.linear[:, None], name="score_weights"), *trees)
-    fitted.heads.add_to(g, g.op("Concat", score, fitted.classifier.add_to(g, features, "class_trees"), axis=1))
+    trees = fitted.classifier.after(scorer.trees).add_to(g, features, "trees")
+    linear = np.outer(scorer.linear, [1, 0, 0, 0])  # the score, then the three classes' margins
+    fitted.heads.add_to(g, g.op("Gemm", features, g.constant(linear, name="score_weights"), trees))
     return g.finish(variant.inputs, variant.outputs, {**metadata, "feature_set": variant.feature_set, "reader": READER})
 
 
@@ -75,8 +75,9 @@ def check(fitted: Fitted, graph: bytes, prompts: Sequence[str]) -> None:
     pairs = [(votes[np.arange(len(prompts)), labels], votes.max(axis=1)), *zip(actual, wanted, strict=True)]
     for output, (got, expected) in zip(OUTPUTS, pairs, strict=True):
         if not np.allclose(got, expected, rtol=TOLERANCE, atol=TOLERANCE):
+            gap = np.abs(got - expected).max()
             raise OutlenError(
-                f"The exported {name} disagrees with XGBoost: {output} is off by up to {np.abs(got - expected).max():.3g}. "
+                f"The exported {name} disagrees with XGBoost: {output} is off by up to {gap:.3g}. "
                 "No model was written. Install the tested versions of xgboost and onnxmltools, which are in outlen's "
                 "constraints.txt, and train again."
             )
@@ -85,15 +86,15 @@ def check(fitted: Fitted, graph: bytes, prompts: Sequence[str]) -> None:
 def read_scorer(graph: bytes) -> Scorer | None:
     """The score inside an exported file, or None if this release would not compute its features the same way."""
     model = onnx.load_from_string(graph)
-    if not any(item.key == "reader" and item.value == READER for item in model.metadata_props):
-        return None
     constants = {tensor.name: to_array(tensor) for tensor in model.graph.initializer}
     nodes = {node.name: node for node in model.graph.node}
+    if "trees" not in nodes or not any(p.key == "reader" and p.value == READER for p in model.metadata_props):
+        return None
     words = None
     if "word_rows" in nodes:
         table = constants["word_weights"][1:]
         keys = next(item.ints for item in nodes["word_rows"].attribute if item.name == "keys_int64s")[: len(table)]
         steps = constants["word_steps"][: len(VIEWS) ** 2].sum(axis=0)
         words = Words(np.array(keys, np.int64), table * steps)
-    trees = Forest.of_node(nodes["score_trees"]) if "score_trees" in nodes else None
+    trees = Forest.of_node(nodes["trees"]).first_target()
     return Scorer(words, constants["score_weights"][:, 0].astype(float), trees)

@@ -12,6 +12,7 @@ from outlen.classes import Thresholds
 from outlen.training.arrays import Floats
 from outlen.training.base import Base
 from outlen.training.choice import Candidate, Contest, open_contest
+from outlen.training.encoder import word_vectors
 from outlen.training.examples import Examples
 from outlen.training.export import Fitted
 from outlen.training.heads import classes_of, fit_heads
@@ -39,11 +40,11 @@ class Fit:
     trials: list[dict[str, Any]]
 
 
-def variant_inputs(prompts: list[str]) -> dict[str, Inputs]:
-    terms = read_terms(prompts)
+def _inputs(examples: Examples, encoder: str | None) -> dict[str, Inputs]:
+    terms = read_terms(examples.prompts, examples.family, word_vectors(encoder) if encoder else None)
     return {
         "text": Inputs(terms.shape, SHAPE_NAMES.index("prompt bytes"), terms),
-        "lexical19": Inputs(lexical_features(prompts), lexical.NAMES.index("prompt_token_len")),
+        "lexical19": Inputs(lexical_features(examples.prompts), lexical.NAMES.index("prompt_token_len")),
     }
 
 
@@ -51,7 +52,7 @@ def fit(
     examples: Examples, base: Base | None, study: optuna.Study, settings: Settings, say: Callable[[str], None]
 ) -> Fit:
     say("Reading the prompts")
-    inputs = variant_inputs(examples.prompts)
+    inputs = _inputs(examples, settings.encoder)
     say("Fitting word weights")
     labels = make_labels(examples, inputs["text"], settings.seed)
     contests = {

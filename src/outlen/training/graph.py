@@ -45,14 +45,8 @@ class Graph:
     def look_up(self, keys: str, table: Mapping[int, int], name: str | None = None) -> str:
         """`table.get(key, 0)` for every element."""
         table = table or {-1: 0}  # the operator refuses an empty table
-        return self.op(
-            "LabelEncoder",
-            keys,
-            name=name,
-            keys_int64s=list(table),
-            values_int64s=list(table.values()),
-            default_int64=0,
-        )
+        entries = {"keys_int64s": list(table), "values_int64s": list(table.values())}
+        return self.op("LabelEncoder", keys, name=name, default_int64=0, **entries)
 
     def finish(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], metadata: Mapping[str, str] | None = None

@@ -19,7 +19,7 @@ _RAREST = 0.05
 
 @dataclass(frozen=True)
 class Heads:
-    """hidden = relu([score, margins] @ into + offset). Each output is then linear in `hidden`, before exp or softmax."""
+    """hidden = relu([score, margins] @ into + offset). Before exp or softmax, each output is linear in it."""
 
     into: Floats
     offset: Floats
@@ -39,8 +39,9 @@ class Heads:
         hidden = g.op("Relu", g.op("Gemm", raw, g.constant(self.into), g.constant(self.offset)))
         chances = g.op("Softmax", g.op("MatMul", hidden, g.constant(self.logits)), axis=1, name="probabilities")
         g.op("ArgMax", g.op("Mul", chances, g.constant(self.label_weights)), axis=1, keepdims=0, name="label")
-        expected = g.op("Exp", g.op("MatMul", hidden, g.constant(self.mean)), name="expected_tokens")
-        g.op("Max", g.op("Exp", g.op("MatMul", hidden, g.constant(self.p90))), expected, name="p90_tokens")
+        lengths = g.op("Exp", g.op("MatMul", hidden, g.constant(np.column_stack([self.mean, self.p90]))))
+        g.op("Gather", lengths, g.constant(0, np.int64), axis=1, name="expected_tokens")
+        g.op("ReduceMax", lengths, axes=[1], keepdims=0, name="p90_tokens")
 
 
 def classes_of(lengths: Floats, thresholds: Thresholds) -> Ints:

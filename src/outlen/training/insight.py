@@ -33,7 +33,7 @@ def learning_curve(inputs: Inputs, contest: Contest, winner: Candidate) -> list[
         rows = round(share * len(examples.traces) * (1 - 1 / examples.fold_count))
         if rows >= 10:
             part = replace(examples, weight=examples.weight * (luck < share))
-            fit = fit_linear(inputs, part, contest.target, base=base, strengths=(winner.strength or 0.4,))
+            fit = fit_linear(inputs, part, contest.target, base=base, strengths=(winner.strength or 0.6,))
             score = fit.score + (0 if base is None else fit.trusts * base)
             points.append({"rows": rows, "tau": round(examples.tau(score, contest.target), 4)})
     return points

@@ -1,19 +1,21 @@
 """From recorded lengths to what is learned: LLMs' differences taken out, and cut-off answers completed."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import log_ndtr, ndtri_exp
 from scipy.stats import rankdata
 
-from outlen.llm_names import llm_key
+from outlen.llm_names import llm_key, public_name
 from outlen.training.arrays import Floats, Ints
 from outlen.training.examples import Examples
 from outlen.training.linear import Inputs, fit_linear
 from outlen.zoo.manifest import Scales
 
 _FLOOR = 5  # tokens; on a log scale, the difference between 1 and 5 would otherwise dominate
+_CEILING = 200_000  # tokens; a count above this is a logging error, and would swamp every mean
 _DRAWS = 8
 _FEWEST_ROWS, _MOST_LLMS = 5, 100
 
@@ -27,7 +29,7 @@ class Labels:
 
 def make_labels(examples: Examples, inputs: Inputs, seed: int) -> Labels:
     traces, rng = examples.traces, np.random.default_rng(seed)
-    recorded = np.array([max(trace.output_tokens or 0, 1) for trace in traces], float)
+    recorded = np.clip([float(trace.output_tokens or 0) for trace in traces], 1, _CEILING)
     cut = np.array([trace.censored for trace in traces])
     (llms, llm), (switches, switch) = _levels(examples)
     factors = [codes for codes in (llm, switch) if len(np.unique(codes)) > 1]
@@ -35,10 +37,11 @@ def make_labels(examples: Examples, inputs: Inputs, seed: int) -> Labels:
 
     # Each part needs the other's result, so they take turns: the stochastic EM algorithm for a Tobit model.
     bound = np.log(np.maximum(recorded, _FLOOR))
-    logs, draws = bound.copy(), np.zeros((0, _DRAWS))
+    logs = bound.copy()
+    draws: Floats = np.zeros((0, _DRAWS))
     nuisance = _shares(examples, factors) if factors else None
     for _ in range(6 if cut.mean() > 0.1 else 1 if cut.any() or factors else 0):
-        fit = fit_linear(inputs, examples, examples.mean(logs), nuisance=nuisance, strengths=(0.4,))
+        fit = fit_linear(inputs, examples, examples.mean(logs), nuisance=nuisance, strengths=(0.6,))
         errors, offsets = _effects(logs - fit.score[examples.of_row], examples, [llm, switch])
         draws = _beyond(bound[cut], (logs - errors)[cut], max(float(errors.std()), 0.2), rng)
         logs[cut] = draws[:, 0]
@@ -50,8 +53,11 @@ def make_labels(examples: Examples, inputs: Inputs, seed: int) -> Labels:
     lengths = recorded.copy()
     lengths[cut] = np.exp(logs[cut])
 
-    answers = [trace.samples or (length,) for trace, length in zip(traces, recorded, strict=True)]
-    for row, drawn in zip(np.flatnonzero(cut), np.exp(draws), strict=True):
+    answers: list[Sequence[float]] = [
+        trace.samples if trace.samples and length in trace.samples else (length, *(trace.samples or ()))
+        for trace, length in zip(traces, recorded, strict=True)
+    ]
+    for row, drawn in zip(np.flatnonzero(cut).tolist(), np.exp(draws), strict=True):
         answers[row] = traces[row].samples or tuple(drawn)
     row_of = np.repeat(np.arange(len(traces)), [len(some) for some in answers])
     ranks = _ranks(np.concatenate(answers) / scale[row_of], (row_weight / np.bincount(row_of))[row_of])
@@ -71,7 +77,7 @@ def _levels(examples: Examples) -> tuple[tuple[list[str], Ints], tuple[list[bool
     rows: Counter[str] = Counter()
     names: dict[str, str] = {}
     for spelling, count in spellings.most_common():
-        rows[names.setdefault(llm_key(spelling), spelling)] += count
+        rows[names.setdefault(llm_key(spelling), public_name(spelling))] += count
     known = {name for name, count in rows.most_common(_MOST_LLMS) if count >= _FEWEST_ROWS}
     name_of = {spelling: name if (name := names[llm_key(spelling)]) in known else "" for spelling in spellings}
     llms = sorted(set(name_of.values()))

@@ -11,7 +11,7 @@ from outlen.training.reader import VIEWS, Words
 from outlen.training.ridge import solve
 from outlen.training.terms import Terms
 
-STRENGTHS = (0.1, 0.4, 1.2)
+STRENGTHS = (0.15, 0.6, 1.8)
 """How far word weights may stray from zero. Cross-validation picks one."""
 _SHAPE_VARIANCE, _LENGTH_VARIANCE, _FREE = 0.006, 0.05, 10.0
 _TRUST, _TRUST_VARIANCE = 0.9, 0.02  # the prior on the share of a base's score that carries over

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from outlen.training.graph import END, Graph
+from outlen.training.graph import Graph
 from outlen.training.tokens import EDGE, INPUT, PAIR_FACTOR, term_keys, token_keys
 from outlen.zoo.manifest import Window
 
@@ -29,6 +29,8 @@ question   everything after the last "Question:" or the like, or else the whole 
 opening    fades from the start of the text
 last part  fades from the start of the question, or else of the last paragraph
 ending     fades backwards from the end
+
+After a long template, the opening and the last part change places. The question is then read as if it stood alone.
 """
 _COUNTED = {
     "line breaks": ["\n", "\n\n", "\n\n\n"],
@@ -39,8 +41,8 @@ _COUNTED = {
     "quotes": ['"', '"""', "“", "”", "«", "「"],
     "code marks": [*"{}()[]=_<>`\\", "```", "==", "__", "))", ">>>"],
 }
-_COLUMNS = (*VIEWS, "tokens", *_COUNTED, "numbers", "value", "tokens per unit", "items")
-_AT = {name: at for at, name in enumerate(_COLUMNS)}
+_COLUMNS = (*VIEWS, "tokens", *_COUNTED, "numbers", "stated length", "stated items")
+_DIGITS = (*range(101), *range(110, 1000, 10), *range(1000, 5000, 100), *range(5000, 10001, 1000))
 _COUNTS = (
     *((name, "question") for name in ("tokens", *_COUNTED, "numbers")),
     ("tokens", "last part"),
@@ -52,7 +54,11 @@ _COUNTS = (
 SHAPE_NAMES = (*(name if view == "question" else f"{name} ({view})" for name, view in _COUNTS), "prompt bytes")
 FEATURE_NAMES = (*(f"words ({view})" for view in VIEWS), *SHAPE_NAMES)
 
+MOST_TERMS = 100_000
+"""A term takes about 16 bytes of the file, which stays under 2 MB."""
+
 _SETTLED = 4  # a marker among the last few tokens, as in a closing "Answer:", starts nothing
+_TEMPLATE = 80  # tokens before the question that make a template long
 _MOST_TOKENS = 2 * EDGE + 16
 
 
@@ -80,8 +86,16 @@ def cues() -> dict[str, Any]:
 
 
 @functools.cache
-def _marks() -> tuple[dict[int, int], dict[int, int], NDArray[np.float32]]:
-    """Row numbers for tokens and for pairs, and the rows: what each term means for the columns in _COLUMNS."""
+def _numbers() -> dict[int, float]:
+    """The value of each token that is a number worth knowing."""
+    values = {word: float(value) for value, words in cues()["numbers"].items() for word in words.split()}
+    values |= {str(number): float(number) for number in _DIGITS}
+    return {key: values[term] for term, key in term_keys(values).items()}
+
+
+@functools.cache
+def _marks() -> tuple[dict[int, int], NDArray[np.float32]]:
+    """Row numbers for terms, and the rows: what each term means for the columns in _COLUMNS."""
     rows: dict[str, dict[str, float]] = {"": {"question": 1, "opening": 1, "last part": 1}}
 
     def mark(terms: list[str], values: dict[str, float]) -> None:
@@ -91,26 +105,15 @@ def _marks() -> tuple[dict[int, int], dict[int, int], NDArray[np.float32]]:
     for name, terms in _COUNTED.items():
         mark(terms, {name: 1})
     mark(["\n\n", "\n\n\n"], {"last part": 1})
-    for number in (*range(101), *range(110, 1000, 10), *range(1000, 5000, 100), *range(5000, 10001, 1000)):
-        mark([str(number)], {"numbers": 1, "value": number})
-    for value, words in cues()["numbers"].items():
-        mark(words.split(), {"value": int(value)})
+    mark([str(number) for number in _DIGITS], {"numbers": 1})
     for words, tokens in cues()["units"].items():
-        mark(words.split(), {"tokens per unit": tokens})
-    mark(cues()["marks"]["items"].split(), {"items": 1})
-    # Last, so that a pair's row number is above any token's.
-    pairs = cues()["marks"]["question"]
-    mark(pairs, {"question": 2, "last part": 2})
+        mark(words.split(), {"stated length": tokens})
+    mark(cues()["marks"]["items"].split(), {"stated items": 1})
+    # These are pairs. They come last, so that their row wins over their second token's.
+    mark(cues()["marks"]["question"], {"question": 2, "last part": 2})
 
-    table = np.zeros((len(rows) + 1, len(_COLUMNS)), np.float32)
-    table[:, _AT["tokens"]] = 1
-    of_tokens: dict[int, int] = {}
-    of_pairs: dict[int, int] = {}
-    for row, (term, key) in enumerate(term_keys(rows).items(), 1):
-        (of_pairs if term in pairs else of_tokens)[key] = row
-        for name, value in rows[term].items():
-            table[row, _AT[name]] = value
-    return of_tokens, of_pairs, table
+    table = np.array([[row.get(name, name == "tokens") for name in _COLUMNS] for row in [{}, *rows.values()]])
+    return {key: row for row, key in enumerate(term_keys(rows).values(), 1)}, table.astype(np.float32)
 
 
 def _curves() -> NDArray[np.float32]:
@@ -128,30 +131,31 @@ def read(g: Graph) -> Reading:
     """Add the nodes that need no training."""
     size = g.op("Shape", INPUT.name)
     keys = token_keys(g, size)
-    tokens = g.cut(keys, 1, axis=1)
-    pairs = g.op("Add", g.op("Mul", g.cut(keys, 0, -1, axis=1), g.ints(PAIR_FACTOR)), tokens)
-
-    of_tokens, of_pairs, table = _marks()
-    rows = g.op("Max", g.look_up(tokens, of_tokens), g.look_up(pairs, of_pairs))
-    marks = g.op("Gather", g.constant(table), g.op("Reshape", rows, g.ints(-1)))
-
-    def part(start: int, end: int, first: str, last: str) -> str:
-        return g.op("Slice", marks, g.ints(start, _AT[first]), g.ints(end, _AT[last] + 1))
-
-    # The last two tokens are padding, there so that every token has two after it.
-    here = part(0, -2, "tokens", "numbers")
-    units = g.op("Add", part(1, -1, "tokens per unit", "items"), part(2, END, "tokens per unit", "items"))
-    counted = g.op("Concat", here, g.op("Mul", part(0, -2, "value", "value"), units), axis=1)
-    names = (*_COLUMNS[_AT["tokens"] : _AT["value"]], "stated length", "stated items")
+    two_back, previous, tokens = g.cut(keys, 0, -2, axis=1), g.cut(keys, 1, -1, axis=1), g.cut(keys, 2, axis=1)
+    terms = g.op("Concat", tokens, g.op("Add", g.op("Mul", previous, g.ints(PAIR_FACTOR)), tokens), axis=0)
+    rows, table = _marks()
+    marks = g.op("Gather", g.constant(table), g.op("ReduceMax", g.look_up(terms, rows), axes=[0], keepdims=0))
 
     # Each view is anchored at the last of its strongest marks.
-    anchors = g.op("ArgMax", part(0, -2 - _SETTLED, VIEWS[0], VIEWS[-1]), axis=0, keepdims=0, select_last_index=1)
-    positions = g.op("Slice", g.constant(np.arange(_MOST_TOKENS), np.int64), g.ints(0), g.op("Shape", here, end=1))
+    candidates = g.op("Slice", marks, g.ints(0, 0), g.ints(-_SETTLED, len(VIEWS)))
+    anchors = g.op("ArgMax", candidates, axis=0, keepdims=0, select_last_index=1)
+    far = g.op("Greater", g.op("Gather", anchors, g.ints(0)), g.ints(_TEMPLATE))
+    anchors = g.op("Where", far, g.op("Gather", anchors, g.ints(0, 0, 1, 3)), anchors)
+    positions = g.op("Slice", g.constant(np.arange(_MOST_TOKENS), np.int64), g.ints(0), g.op("Shape", marks, end=1))
     distances = g.op("Sub", positions, g.op("Unsqueeze", anchors, g.ints(1)))
     attention = g.op("GatherElements", g.constant(_curves()), distances, axis=1)
 
-    counts = g.op("Reshape", g.op("MatMul", attention, counted), g.ints(1, -1))
-    wanted = [[VIEWS.index(view) * len(names) + names.index(name) for name, view in _COUNTS]]
+    # A unit counts as many times as the number one or two tokens before it says: "50 words", "20 quick ideas".
+    numbers: dict[str, Any] = {
+        "keys_int64s": list(_numbers()),
+        "values_floats": list(_numbers().values()),
+        "default_float": 0.0,
+    }
+    times = g.op("Add", g.op("LabelEncoder", previous, **numbers), g.op("LabelEncoder", two_back, **numbers))
+    counts = g.op("MatMul", g.op("Concat", attention, g.op("Mul", attention, times), axis=0), marks)
+    counts = g.op("Reshape", counts, g.ints(1, -1))
+    cells = [(VIEWS.index(view) + len(VIEWS) * name.startswith("stated"), name) for name, view in _COUNTS]
+    wanted = [[row * len(_COLUMNS) + _COLUMNS.index(name) for row, name in cells]]
     capped = g.op("Cast", g.op("Min", size, g.constant([[WINDOW.head + WINDOW.tail]], np.int64)), to=TensorProto.FLOAT)
     raw = g.op("Concat", g.op("GatherElements", counts, g.constant(wanted, np.int64), axis=1), capped, axis=1)
     shape = g.op("Log", g.op("Add", raw, g.constant(1)))
@@ -160,14 +164,15 @@ def read(g: Graph) -> Reading:
     powers = np.zeros((len(SHAPE_NAMES), len(VIEWS)))
     powers[SHAPE_NAMES.index("tokens"), 0] = -0.5
     gains = g.op("Exp", g.op("MatMul", shape, g.constant(powers)))
-    return Reading(g.cut(g.op("Concat", tokens, pairs, axis=0), 0, -2, axis=1), attention, gains, shape)
+    return Reading(terms, attention, gains, shape)
 
 
 def quantised(words: Words) -> tuple[NDArray[np.int64], NDArray[np.int8], NDArray[np.float32]]:
-    """Keys, weights in whole steps, and each view's step. Terms whose weights all round to zero are dropped."""
+    """Keys, weights in whole steps, and each view's step. The terms with the least weight are dropped."""
     steps = (np.abs(words.weights).max(axis=0, initial=1e-9) / 127).astype(np.float32)
     table = np.rint(words.weights / steps).astype(np.int8)
-    kept = table.any(axis=1)
+    size = np.abs(table * steps).sum(axis=1)
+    kept = np.sort(np.argsort(-size, kind="stable")[: min(MOST_TERMS, np.count_nonzero(size))])
     return words.keys[kept], table[kept], steps
 
 

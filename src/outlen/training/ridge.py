@@ -36,7 +36,7 @@ def solve(
         return np.vstack([words.T @ rows, np.einsum("rc,rf->cf", dense, rows)])
 
     def dot(a: Floats, b: Floats) -> Floats:
-        return np.asarray(np.einsum("cf,cf->f", a, b)) + np.float32(1e-30)
+        return np.asarray(np.einsum("cf,cf->f", a, b) + np.float32(1e-30))
 
     diagonal = penalty.copy()
     diagonal[split:] += np.einsum("rc,rf->cf", dense**2, weights)

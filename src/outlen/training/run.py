@@ -17,6 +17,7 @@ from msgspec.structs import replace
 import outlen
 from outlen.classes import MIN_PROMPTS
 from outlen.evaluation.report import write_run_report
+from outlen.llm_names import public_name
 from outlen.predictor import Model, hashed, prompt_hashes
 from outlen.traces.record import Trace, now, prompt_key
 from outlen.traces.report import plural
@@ -51,23 +52,27 @@ def run(
     base = named = open_base(settings)
     rows, fingerprint = _usable(traces)
     keys = [prompt_key(trace.prompt) for trace in rows]
-    family, hashes = split.families(rows, keys) if rows else np.zeros(0, int), hashed(keys)
+    stock, hashes = split.stock_turns(rows, keys), hashed(keys)
+    family = split.families(rows, keys, stock)
     measured = np.array([trace.count_source != ESTIMATED for trace in rows], bool)
-    families = len(set(family[measured]))
+    families = len(set(family[measured & ~stock]))
     cautions.refuse_if_too_few(list(compress(rows, measured)), families, len(traces) - len(rows), settings.domain)
     notes = list(notes)
     if len(rows) < len(traces):
         notes.append(f"Left out {plural(len(traces) - len(rows), 'trace')} that failed or had no token count.")
-    base, scored = _clear_of(base, hashes, family, measured, notes)
+    base, scored = _clear_of(base, hashes, family, measured & ~stock, notes)
 
     held, how = split.hold_out(rows, family, scored, settings.held_out, settings.seed)
-    training, testing = list(compress(rows, ~held)), list(compress(rows, held))
-    examples = arrange(training, family[~held], scored[~held], settings.source_weights, settings.seed)
+    tested = held & scored
+    training, testing = list(compress(rows, ~held)), list(compress(rows, tested))
+    examples = arrange(training, family[~held], scored[~held], settings)
     comparable = (fingerprint, settings.seed, base and identity(base.found.manifest), outlen.__version__)
     study = open_study(settings, _digest(msgspec.json.encode([comparable, settings.held_out, settings.source_weights])))
     fitted = fit(examples, base, study, settings, say)
 
     say("Exporting and scoring")
+    if len(fitted.scales.llm) > 1:
+        notes.append("The traces mix LLMs. In the scores, the models are told each row's LLM; the baselines are not.")
     inherits = base and {"adapt", "rescale"} & set(fitted.facts["methods"].values())
     real = list(compress(rows, measured))
     facts = {"base": base and base.found.ref, "seed": settings.seed, "trials": len(fitted.trials)}
@@ -79,7 +84,7 @@ def run(
         default_variant=fitted.default_variant,
         variants=files.variants_of(fitted),
         thresholds=(int(settings.thresholds[0]), int(settings.thresholds[1])),
-        source_llms=tuple(name for name, _ in Counter(t.model for t in real if t.model).most_common(100)),
+        source_llms=tuple(name for name, _ in Counter(public_name(t.model) for t in real if t.model).most_common(100)),
         scales=fitted.scales,
         data=replace(_describe(real, settings), fingerprint=fingerprint, rows=len(rows), split=how),
         training=fitted.facts | facts | {"overlap_with_base": int(named.saw(hashes).sum()) if named else 0},
@@ -92,12 +97,12 @@ def run(
     with files.staging() as staged:
         manifest = files.write_model(staged, fitted, manifest, [trace.prompt for trace in testing], seen)
         metrics = {
-            name: model_scores(Model(Found(staged, manifest), name), testing, family[held], manifest.thresholds)
+            name: model_scores(Model(Found(staged, manifest), name), testing, family[tested], manifest.thresholds)
             for name in manifest.variants
         }
         references = _references(named, settings)
-        metrics |= _reference_scores(references, testing, family[held], hashes[held], settings, notes)
-        metrics |= baseline_scores(list(compress(rows, ~held & measured)), testing, family[held], manifest.thresholds)
+        metrics |= _reference_scores(references, testing, family[tested], hashes[tested], settings, notes)
+        metrics |= baseline_scores(list(compress(rows, ~held & measured)), testing, family[tested], manifest.thresholds)
         warnings = cautions.about_traces(real, families, manifest.thresholds)
         warnings += cautions.about_scores(metrics, fitted.default_variant, {k: f.ref for k, f in references.items()})
         write_version(staged, replace(manifest, metrics=metrics, warnings=tuple(warnings)))
@@ -105,7 +110,10 @@ def run(
 
     # The model is safe from here on, whatever fails.
     say("Writing the report")
-    write_run_report(folder, testing)
+    try:
+        write_run_report(folder, testing)
+    except Exception as error:  # a font or plotting problem must not cost the user the way to publish
+        notes.append(f"Warning: the report could not be written, but the model is saved. ({error})")
     say("Logging to MLflow")
     try:
         track(folder, read_manifest(folder), fitted.trials)
@@ -124,7 +132,7 @@ def _usable(traces: Sequence[Trace]) -> tuple[list[Trace], str]:
 
     def digest(t: Trace) -> bytes:
         known = (t.output_tokens, t.samples, t.censored, t.model, t.thinking, t.group, t.source, t.timestamp)
-        return hashlib.blake2b(repr((t.prompt, known)).encode(), digest_size=16).digest()
+        return hashlib.blake2b(repr((t.prompt, known, t.origin, t.count_source)).encode(), digest_size=16).digest()
 
     rows = sorted(((digest(trace), trace) for trace in traces if trace.usable), key=lambda pair: pair[0])
     return [trace for _, trace in rows], _digest(b"".join(key for key, _ in rows))
@@ -136,7 +144,7 @@ def _clear_of(
     """The base, if it can be judged fairly on these rows, and the rows that may then be scored."""
     if base is None:
         return None, measured
-    saw = base.saw(hashes)
+    saw = base.saw(hashes) & measured
     scored = measured & ~np.isin(family, family[saw])
     overlap = f"{base.found.ref} was trained on the prompts of {saw.sum():,} of these {len(hashes):,} rows"
     if len(set(family[scored])) < MIN_PROMPTS or scored.sum() < measured.sum() / 4:
@@ -150,7 +158,7 @@ def _clear_of(
 
 def _references(base: Base | None, settings: Settings) -> dict[str, Found]:
     """The models to show the result beside, by their key in the manifest's metrics."""
-    found = {"base": base.found} if base and base.found.manifest.name != GENERAL else {}
+    found = {"base": base.found} if base and settings.base != GENERAL else {}
     general = base.found if base and not found else find_general(settings.zoo)
     return found | ({GENERAL: general} if general else {})
 

@@ -8,7 +8,7 @@ import numpy as np
 from outlen import features as lexical
 from outlen.training.arrays import Floats
 from outlen.training.reader import Words
-from outlen.training.terms import MOST_TERMS, text_features
+from outlen.training.terms import text_features
 from outlen.training.trees import Forest
 
 
@@ -38,5 +38,4 @@ def merged(base: Words, trust: float, correction: Words) -> Words:
     weights = np.zeros((len(keys), base.weights.shape[1]), np.float32)
     weights[np.searchsorted(keys, base.keys)] += trust * base.weights
     weights[np.searchsorted(keys, correction.keys)] += correction.weights
-    kept = np.sort(np.argsort(-np.abs(weights).sum(axis=1), kind="stable")[:MOST_TERMS])
-    return Words(keys[kept], weights[kept])
+    return Words(keys, weights)

@@ -27,6 +27,9 @@ class Settings:
     # Only a recipe sets the rest.
     held_out: float = 0.15
     source_weights: Mapping[str, float] = field(default_factory=dict)
+    encoder: str | None = None
+    wrapped_prompts: int = 0
+    leave_sources_out: bool = False
     description: str = ""
     weaknesses: tuple[str, ...] = ()
     credits: tuple[str, ...] = ()

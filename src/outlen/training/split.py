@@ -1,11 +1,14 @@
 """Which traces belong together, and which are held out."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
+from itertools import compress
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from outlen.errors import OutlenError
 from outlen.traces.record import Trace
 from outlen.training.arrays import Flags, Ints
 
@@ -18,16 +21,28 @@ def numbered(values: Sequence[Hashable]) -> Ints:
     return np.array([numbers.setdefault(value, len(numbers)) for value in values], np.intp)
 
 
-def families(traces: Sequence[Trace], keys: Sequence[int]) -> Ints:
+def stock_turns(traces: Sequence[Trace], keys: Sequence[int]) -> Flags:
+    """Rows such as "go on" and "thanks", which are turns of many conversations and would chain them all together.
+
+    They link nothing and are never scored, and one in a held-out conversation is not learned from either.
+    """
+    turns = {(trace.group, key) for trace, key in zip(traces, keys, strict=True) if trace.group}
+    lengths = Counter(group for group, _ in turns)
+    conversations = Counter(key for group, key in turns if lengths[group] > 1)
+    stock = np.array([conversations[key] > 3 for key in keys], bool)
+    return stock & (2 * stock.sum() < len(stock))  # when they are most of the traffic, they are what must be scored
+
+
+def families(traces: Sequence[Trace], keys: Sequence[int], stock: Flags) -> Ints:
     """A number for each trace, shared by those linked through a `group` or the same prompt, however indirectly."""
-    prompts = numbered(keys)
+    prompts = numbered([(key, traces[row].group) if stock[row] else key for row, key in enumerate(keys)])
     groups = numbered([trace.group or row for row, trace in enumerate(traces)]) + len(traces)
-    links = coo_array((np.ones(len(traces), bool), (prompts, groups)), shape=(2 * len(traces),) * 2)
+    links = coo_array((np.ones(len(traces), bool), (prompts, groups)), shape=(2 * len(traces) + 1,) * 2)
     return numbered(connected_components(links, directed=False)[1][prompts].tolist())
 
 
 def hold_out(traces: Sequence[Trace], family: Ints, eligible: Flags, share: float, seed: int) -> tuple[Flags, str]:
-    """The rows to score on, as whole families of eligible rows, and how they were chosen.
+    """The rows not to learn from, as whole families with about `share` of the eligible rows, and how they were chosen.
 
     Live traffic drifts, so its latest families are held out. A replay's times say nothing about its prompts.
     """
@@ -42,13 +57,13 @@ def hold_out(traces: Sequence[Trace], family: Ints, eligible: Flags, share: floa
 
     rows = int(eligible.sum())
     wanted = max(share * rows, min(_FEWEST_HELD_OUT, rows / 5))
-    barred = np.bincount(family, ~eligible) > 0
-    held, taken = np.zeros(len(sizes), bool), 0
+    sizes = np.bincount(family, eligible)
+    held, taken, room = np.zeros(len(sizes), bool), 0, np.count_nonzero(sizes) // 3
     for number in order:
         # One huge family would be most of the score, and be missed in training.
-        if taken < wanted and not barred[number] and taken + sizes[number] <= 1.5 * wanted:
+        if room and taken < wanted and 0 < sizes[number] <= 1.5 * wanted - taken:
             held[number] = True
-            taken += sizes[number]
+            taken, room = taken + sizes[number], room - 1
     return held[family], "time" if by_time else "grouped"
 
 
@@ -61,3 +76,13 @@ def folds(family: Ints, scored: Flags, seed: int) -> Ints:
     fold = np.empty(len(present), np.intp)
     fold[order] = np.arange(len(present)) % count
     return fold[inverse]
+
+
+def source_folds(family: Ints, scored: Flags, sources: Sequence[str]) -> Ints:
+    """A fold for each source that has scored examples. Families with none are dealt out evenly."""
+    source = numbered(list(compress(sources, scored)))
+    if source.max() == 0:
+        raise OutlenError("leave_sources_out needs traces of at least two sources. Set `source`, or drop the setting.")
+    fold = np.arange(family.max() + 1) % (source.max() + 1)
+    fold[family[scored]] = source
+    return numbered(fold[family].tolist())

@@ -9,27 +9,37 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from outlen.predictor import open_session, utf8_window
-from outlen.training.arrays import Floats
+from outlen.training.arrays import Floats, Ints
+from outlen.training.encoder import WordVectors
 from outlen.training.graph import Graph
-from outlen.training.reader import FEATURE_NAMES, SHAPE_NAMES, VIEWS, WINDOW, Words, add_features, cues, read
+from outlen.training.reader import (
+    FEATURE_NAMES,
+    MOST_TERMS,
+    SHAPE_NAMES,
+    VIEWS,
+    WINDOW,
+    Words,
+    add_features,
+    cues,
+    read,
+)
 from outlen.training.tokens import INPUT, term_keys
 from outlen.zoo.manifest import Tensor
 
 FEWEST_PROMPTS = 3
-"""A term gets a weight of its own only when this many distinct prompts have it, so that one person's words don't."""
-MOST_TERMS = 100_000
-"""A term takes about 15 bytes of the file, which stays under 2 MB."""
+"""A term gets a weight of its own only when this many unrelated prompts have it, so one conversation's words don't."""
 
 # How much of the score each view is expected to explain, before any data. Chosen by cross-validation.
-_VIEW_VARIANCE = np.array([0.85, 0.45, 0.25, 0.25])
-_FAMILY_VARIANCE = np.array([0.05, 0.03, 0.02, 0.02])
+_VIEW_VARIANCE = np.array([0.75, 0.6, 0.25, 0.17])
+_FAMILY_VARIANCE = np.array([0.1, 0.08, 0.04, 0.03])
+_VECTOR_VARIANCE = np.array([0.12, 0.08, 0.02, 0.02])
 _BATCH = 2000
 
 
 @dataclass(frozen=True)
 class Terms:
     keys: NDArray[np.int64]
-    matrix: sparse.csr_array  # [prompts, columns]; a column is a term or a family of terms, in one view
+    matrix: sparse.csr_array  # [prompts, columns]; a column is a term, a family or a word-vector direction, in one view
     variance: Floats  # the prior variance of each column's weight
     view: NDArray[np.intp]  # of each column
     members: sparse.csr_array  # [terms * views, columns]: which columns add up to a term's weight in a view
@@ -62,7 +72,7 @@ def _families() -> list[list[int]]:
     return [sorted({keys[term] for term in terms}) for terms in lists]
 
 
-def read_terms(prompts: Sequence[str]) -> Terms:
+def read_terms(prompts: Sequence[str], family: Ints, vectors: WordVectors | None = None) -> Terms:
     g = Graph()
     reading = read(g)
     outputs = [
@@ -74,8 +84,11 @@ def read_terms(prompts: Sequence[str]) -> Terms:
     session = open_session(g.finish([INPUT], outputs), "The feature graph")
 
     # Two passes, since keeping every prompt's tokens until the vocabulary is known would take gigabytes.
-    keys, rarity = _vocabulary([np.unique(session.run([reading.terms], feed(p))[0]) for p in prompts])
-    members = _members(keys, rarity > 0)
+    vectors = vectors or WordVectors(np.zeros(0, np.int64), np.zeros((0, 0)))
+    related = np.split(np.argsort(family, kind="stable"), np.flatnonzero(np.diff(np.sort(family))) + 1)
+    found = (np.hstack([session.run([reading.terms], feed(prompts[at]))[0] for at in some]) for some in related)
+    keys, rarity = _vocabulary([np.unique(terms) for terms in found], vectors)
+    members = _members(keys, rarity > 0, vectors)
     blocks, shapes = [], []
     for start in range(0, len(prompts), _BATCH):
         runs = [session.run(None, feed(prompt)) for prompt in prompts[start : start + _BATCH]]
@@ -87,29 +100,34 @@ def read_terms(prompts: Sequence[str]) -> Terms:
     energy = sum(np.bincount(b.indices, b.data**2, matrix.shape[1]) for b in blocks) / len(prompts)
     own = np.repeat(rarity[rarity > 0] ** 2, len(VIEWS)).reshape(-1, len(VIEWS))
     shared = np.ones((len(_families()), len(VIEWS)))
-    own_energy, shared_energy = np.split(np.reshape(energy, (-1, len(VIEWS))), [len(own)])
-    own *= _VIEW_VARIANCE / np.maximum((own * own_energy).sum(axis=0), 1)
-    shared *= _FAMILY_VARIANCE / np.maximum(shared_energy.sum(axis=0), 0.1)
-    variance = np.vstack([own, shared]).ravel()
+    directions = np.ones((vectors.vectors.shape[1], len(VIEWS)))
+    energies = np.split(np.reshape(energy, (-1, len(VIEWS))), [len(own), len(own) + len(shared)])
+    own *= _VIEW_VARIANCE / np.maximum((own * energies[0]).sum(axis=0), 1)
+    shared *= _FAMILY_VARIANCE / np.maximum(energies[1].sum(axis=0), 0.1)
+    directions *= _VECTOR_VARIANCE / np.maximum(energies[2].sum(axis=0), 0.1)
+    variance = np.vstack([own, shared, directions]).ravel()
     return Terms(keys, matrix, variance, np.arange(len(variance)) % len(VIEWS), members, np.concatenate(shapes))
 
 
-def _vocabulary(of_prompts: list[NDArray[np.int64]]) -> tuple[NDArray[np.int64], Floats]:
-    """Sorted keys and their inverse document frequencies, which are 0 for a term that is there only as a cue."""
-    seen, counts = np.unique(np.concatenate(of_prompts), return_counts=True)
+def _vocabulary(of_families: list[NDArray[np.int64]], vectors: WordVectors) -> tuple[NDArray[np.int64], Floats]:
+    """Sorted keys and their inverse document frequencies, which are 0 for a term with no weight of its own."""
+    seen, counts = np.unique(np.concatenate(of_families), return_counts=True)
     common = np.argsort(-counts, kind="stable")[:MOST_TERMS]
     common = common[counts[common] >= FEWEST_PROMPTS]
-    keys = np.union1d(seen[common], np.concatenate(_families()))
+    keys = np.union1d(seen[common], np.concatenate([*_families(), vectors.keys]))
     rarity = np.zeros(len(keys))
-    rarity[np.searchsorted(keys, seen[common])] = 1 + np.log(len(of_prompts) / counts[common])
+    rarity[np.searchsorted(keys, seen[common])] = 1 + np.log(len(of_families) / counts[common])
     return keys, rarity
 
 
-def _members(keys: NDArray[np.int64], has_own: NDArray[np.bool_]) -> sparse.csr_array:
+def _members(keys: NDArray[np.int64], has_own: NDArray[np.bool_], vectors: WordVectors) -> sparse.csr_array:
     groups = [*np.flatnonzero(has_own)[:, None], *(np.searchsorted(keys, family) for family in _families())]
     terms = np.concatenate(groups).astype(np.int32)
     columns = np.repeat(np.arange(len(groups), dtype=np.int32), [len(group) for group in groups])
     of_terms = sparse.coo_array((np.ones(len(terms), np.float32), (terms, columns)), shape=(len(keys), len(groups)))
+    placed = np.zeros((len(keys), vectors.vectors.shape[1]), np.float32)
+    placed[np.searchsorted(keys, vectors.keys)] = vectors.vectors
+    of_terms = sparse.hstack([of_terms, sparse.coo_array(placed)])
     return sparse.kron(of_terms, sparse.eye_array(len(VIEWS), dtype=np.float32), format="csr")
 
 

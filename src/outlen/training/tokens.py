@@ -25,16 +25,22 @@ PAIR_FACTOR = 37
 INPUT = Tensor("utf8", "uint8", ("L",))
 
 # Bytes that UTF-8 never uses make the tokens around the text. With enough of them, no tensor is ever empty.
-_BEFORE, _AFTER = tuple(b"   " + b"\xfe" * 5), tuple(b"\xff" * 4)
-LEADING, TRAILING = 5, 3
+_BEFORE, _AFTER = tuple(b"   " + b"\xfe" * 6), tuple(b"\xff" * 2)
+LEADING, TRAILING = 6, 1
 """How many tokens stand before and after those of the text."""
 
 
-def _code(*identity: object) -> int:
-    return 1024 + int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=4).digest(), "big") % 31744
+class _Codes(dict[object, int]):
+    """A distinct, arbitrary 15-bit number for each thing asked for, the same on every machine."""
+
+    def __init__(self) -> None:
+        self._unused = sorted(range(1024, 2**15), key=lambda number: hashlib.blake2b(b"%d" % number).digest())
+
+    def __missing__(self, identity: object) -> int:
+        return self.setdefault(identity, self._unused.pop())
 
 
-def _pair_code(before: int, byte: int) -> int:
+def _pair_code(before: int, byte: int, code: _Codes) -> int:
     """The code of a byte, given the one before it. It is negative where a token starts."""
     before, byte = (b + 32 if 65 <= b <= 90 else b for b in (before, byte))
     after_ascii_letter, after_other_letter = 97 <= before <= 122, 0x80 <= before <= 0xBF
@@ -42,26 +48,27 @@ def _pair_code(before: int, byte: int) -> int:
         return 0
     if 0x80 <= byte <= 0xBF:
         if 0xC2 <= before <= 0xDF:
-            return _code("letter", bytes((before, byte)).decode().lower()[0])
-        return _code(before, byte)
+            return code[bytes((before, byte)).decode().lower()[0]]
+        return code[before, byte]
     if 97 <= byte <= 122:
-        return _code(before, byte) if after_ascii_letter else _code(byte) * (1 if after_other_letter else -1)
+        return code[before, byte] if after_ascii_letter else code[byte] * (1 if after_other_letter else -1)
     if 0xC3 <= byte <= 0xDF or byte == 0xE1:  # leads an accented, Greek, Cyrillic, Arabic or Vietnamese letter
         if byte in (0xD0, 0xD1) and after_other_letter:
             # Otherwise Cyrillic anagrams would share a key. A capital's last byte is folded to the small letter's.
             small = before + 0x20 if 0x90 <= before <= 0x9F else before - 0x20 if 0xA0 <= before <= 0xAF else before
-            return _code("lead after", small)
-        return _code("lead") * (1 if after_ascii_letter or after_other_letter else -1)
+            return code["lead after", small]
+        return code["lead"] * (1 if after_ascii_letter or after_other_letter else -1)
     if 48 <= before <= 57 and 48 <= byte <= 57:
-        return _code(before, byte)
+        return code[before, byte]
     if before == byte < 0x80:
-        return _code(before, byte)
-    return -_code(byte)
+        return code[before, byte]
+    return -code[byte]
 
 
 @functools.cache
 def _pair_codes() -> NDArray[np.int16]:
-    return np.array([_pair_code(before, byte) for before in range(256) for byte in range(256)], np.int16)
+    code = _Codes()
+    return np.array([_pair_code(before, byte, code) for before in range(256) for byte in range(256)], np.int16)
 
 
 def token_keys(g: Graph, size: str) -> str:
@@ -80,7 +87,7 @@ def token_keys(g: Graph, size: str) -> str:
     def table(values: NDArray[np.generic], at: str) -> str:
         return g.op("GatherElements", g.constant(values[None], values.dtype), at, axis=1)
 
-    # After a three-byte character the previous byte is forgotten, so that a Latin word after a Chinese one stands alone.
+    # After a three-byte character the previous byte is forgotten, so a Latin word after a Chinese one stands alone.
     leads = np.arange(256)
     remember = np.where((leads == 0xE0) | ((leads >= 0xE2) & (leads <= 0xEF)), 0, 256).astype(np.int32)
     before = g.op("Mul", g.cut(text, 2, -1, axis=1), table(remember, g.cut(text, 0, -3, axis=1)))

@@ -98,6 +98,30 @@ class Forest:
     def scaled(self, factor: float) -> "Forest":
         return Forest(self.attributes | {"target_weights": [factor * w for w in self.attributes["target_weights"]]})
 
+    def after(self, score: "Forest | None") -> "Forest":
+        """One ensemble, with `score` as its first target and this one's next. Every node costs time."""
+        first = score.attributes if score else {}
+        count = max(first.get("nodes_treeids", [-1])) + 1
+        shifts = {"nodes_treeids": count, "target_treeids": count, "target_ids": 1}
+        joined = {
+            name: [*first.get(name, ()), *([value + shifts[name] for value in values] if name in shifts else values)]
+            for name, values in self._lists().items()
+        }
+        return Forest(joined | {"n_targets": 1 + self.attributes["n_targets"]})
+
+    def first_target(self) -> "Forest | None":
+        """The `score` that `after` was given."""
+        leaves = self.attributes["target_ids"].count(0)
+        trees = set(self.attributes["target_treeids"][:leaves])
+        nodes = sum(tree in trees for tree in self.attributes["nodes_treeids"])
+        kept = {
+            name: values[: nodes if name.startswith("nodes_") else leaves] for name, values in self._lists().items()
+        }
+        return Forest(kept | {"n_targets": 1}) if leaves else None
+
+    def _lists(self) -> dict[str, list[Any]]:
+        return {name: values for name, values in self.attributes.items() if name != "n_targets"}
+
     def add_to(self, g: Graph, features: str, name: str) -> str:
         return g.op("TreeEnsembleRegressor", features, name=name, **self.attributes)
 

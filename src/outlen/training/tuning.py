@@ -1,6 +1,7 @@
 """Optuna's search for the trees' settings, alone or in a study that several machines share."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -81,7 +82,8 @@ def _connect(url: str) -> optuna.storages.RDBStorage:
     def connect() -> optuna.storages.RDBStorage:
         try:
             # The heartbeat lets the others mark a killed worker's trial as failed.
-            return optuna.storages.RDBStorage(url, heartbeat_interval=5, grace_period=60)
+            with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+                return optuna.storages.RDBStorage(url, heartbeat_interval=5, grace_period=60)
         except ImportError as error:
             raise OutlenError(
                 f"The driver for --storage is missing ({error.__cause__ or error}). Install it."

@@ -42,7 +42,7 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True):
     window: Window | None = None
     # `label` is the class with the largest probability times its weight here.
     label_weights: tuple[float, float, float] = (1.0, 1.0, 1.0)
-    # Scaling lengths by s multiplies the odds of passing each threshold by s to this power.
+    # The shape of a log-logistic distribution of answers about their prediction; it moves probabilities with a scale.
     odds_power: float = 2.0
 
 

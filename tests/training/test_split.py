@@ -1,0 +1,54 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outlen.traces.record import Trace, prompt_key
+from outlen.training import split
+
+
+def held_out(traces, seed=0):
+    family = split.families(traces, [prompt_key(trace.prompt) for trace in traces], np.zeros(len(traces), bool))
+    return family, *split.hold_out(traces, family, np.ones(len(traces), bool), 0.2, seed)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 80), st.booleans(), st.none() | st.integers(0, 60)), min_size=1, max_size=90),
+    st.integers(0, 9),
+)
+def test_neither_a_group_nor_a_prompt_straddles_a_split(rows, seed):
+    traces = [
+        Trace(prompt=f" PROMPT  {n}" if loud else f"prompt {n}", group=None if group is None else str(group))
+        for n, loud, group in rows
+    ]
+    family, held, _ = held_out(traces, seed)
+    sides = list(zip(held, split.folds(family, np.ones(len(traces), bool), seed), strict=True))
+    for keys in ([n for n, _, _ in rows], [group for _, _, group in rows]):
+        side_of = {}
+        assert all(
+            side_of.setdefault(key, side) == side for key, side in zip(keys, sides, strict=True) if key is not None
+        )
+
+
+def dated(origin):
+    return [Trace(prompt=f"p{n}", origin=origin, time=f"2026-03-01T10:{n:02}:00Z") for n in range(50)]
+
+
+def test_live_traffic_is_held_out_by_time_and_a_replay_is_not():
+    _, held, how = held_out(dated("live"))
+    assert (how, np.flatnonzero(held).tolist()) == ("time", list(range(40, 50)))
+    _, held, how = held_out(dated("replay"))
+    assert how == "grouped"
+    assert held[:40].any()
+
+
+def test_one_huge_conversation_stays_in_training():
+    traces = [Trace(prompt=f"p{n}", group="big" if n < 150 else None) for n in range(200)]
+    for seed in range(5):
+        held = held_out(traces, seed)[1]
+        assert (held[:150].sum(), held.sum()) == (0, 17)  # a third of the families
+
+
+def test_each_source_is_a_fold():
+    scored = np.array([True, True, True, False, False])
+    fold = split.source_folds(np.array([0, 1, 2, 3, 1]), scored, ["a", "b", "a", "estimated", "wrapped"])
+    assert fold[0] == fold[2] != fold[1] == fold[4]
