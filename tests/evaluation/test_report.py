@@ -45,7 +45,15 @@ def test_a_runs_page_shows_the_manifest_and_no_prompt(tmp_path, monkeypatch):
     monkeypatch.setattr(report, "RUN_ROWS", 80)
     page = Page(report.write_run_report(folder, toy_traces(100, prompt=lambda n: f"secret {'z' * n}", system="secret")))
     assert len(page.plots) == 8 and "$\\x$<b>" in page.plots["Feature importance"]
-    for words in (MARKUP, "0.61 (0.50 to 0.70)", "the paper recipe", "still rising", "80 of the 100", "general:1"):
+    for words in (
+        MARKUP,
+        "0.50 to 0.70",
+        "not measurements",
+        "the paper recipe",
+        "still rising",
+        "80 of the 100",
+        "general:1",
+    ):
         assert words in page.text
     assert "script" not in page.tags and "Time to retrain" not in page.text
     assert "secret" not in page.text + str(page.plots)

@@ -60,6 +60,28 @@ def test_it_says_when_ordering_cannot_matter(simulate):
     assert "too alike" in simulate(*SMALL, traces=toy_traces(output_tokens=100)).out
     assert "load is too low" in simulate("--burst", 2, "--slots", 4).out
     assert "waits grow" in simulate(*SMALL, "--load", 1.5).err
+    assert "the queue only grows" in simulate(*SMALL, "--load", 50).out
+
+
+def test_it_says_where_service_times_came_from(simulate):
+    def timed(gap_s, queued_s=0):
+        return toy_traces(
+            20,
+            output_tokens=20,
+            generation_ms=10_000,
+            latency_ms=lambda n: 10_000 + 1000 * queued_s * n,
+            time=lambda n: f"2026-01-01T00:{gap_s * n // 60:02}:{gap_s * n % 60:02}Z",
+        )
+
+    together = simulate(*SMALL, "--tokens-per-second", 60, traces=timed(1))
+    for words in ("measured in the traces, at 2.0 tokens a second", "beside one another", "only 20 traces"):
+        assert words in together.out
+    assert "Add --ignore-timings" in together.err
+    for in_turn in (timed(10), timed(0, queued_s=10)):
+        assert simulate(*SMALL, "--json", traces=in_turn).json["setup"]["overlapped"] is False
+    stated = simulate(*SMALL, "--ignore-timings", "--tokens-per-second", 60, traces=timed(1))
+    assert "tokens at 60 a second" in stated.out and "beside" not in stated.out and "--ignore" not in stated.err
+    assert "for 20 rows; else" in simulate(*SMALL, traces=timed(10) + toy_traces(5)).out
 
 
 def test_a_misleading_model_is_not_praised(simulate):

@@ -126,7 +126,8 @@ def simulate(
     elif kv_tokens:
         print_blocks(*tables.kv_tables(result), tables.kv_advice(result))
     else:
-        print_blocks([tables.queue_setup(result)], *tables.queue_tables(result), tables.queue_advice(result))
+        setup = [tables.queue_setup(result), *tables.queue_basis(result)]
+        print_blocks(setup, *tables.queue_tables(result), tables.queue_advice(result))
 
 
 def _check_range(flag: str, value: float | None, low: float, high: float, hint: str) -> None:

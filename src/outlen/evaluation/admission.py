@@ -114,6 +114,8 @@ def compare(
         pairs: dict[str, tuple[float | None, list[float] | None]] = {
             name: mean_over_seeds(values) for name, values in outcome.items()
         }
+        if interval := pairs["efficiency"][1]:
+            interval[1] = min(interval[1], 1.0)  # the ceiling
         before = optimistic["efficiency"]
         pairs["change_from_optimistic"] = ratio_over_seeds(outcome["efficiency"] - before, before)
         results[rule] = {name: mean for name, (mean, _) in pairs.items()}

@@ -17,14 +17,14 @@ from outlen.evaluation import plots, tables
 from outlen.evaluation.evaluate import evaluate
 from outlen.evaluation.scored import Scored, score_traces
 from outlen.evaluation.simulate import Scenario, simulate
-from outlen.evaluation.tables import Result, Table, number, ranged, shorten
+from outlen.evaluation.tables import Result, Table, number, shorten
 from outlen.predictor import load
 from outlen.traces.record import Trace, now
+from outlen.zoo import card
 from outlen.zoo.manifest import Manifest
 
 RUN_ROWS = 2000
 """`train` writes a report every time, so it plots a sample of a larger held-out set."""
-_CONTENDERS = {"base": "the base model", "prompt_length": "prompt length", "paper_recipe": "the paper recipe"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def write_run_report(folder: Path, held_out_traces: Sequence[Trace]) -> Path:
             f"But for the comparison with baselines, this page uses {RUN_ROWS:,} of the {len(usable):,} held-out rows."
         )
         scored = replace(scored, notes=[*scored.notes, note])
-    result = evaluate(scored, resamples=200)
+    result = evaluate(scored)
     # Drift and retraining mean nothing for a model that was trained a moment ago.
     lines = result["verdict"]["lines"]
     return _write(Path(folder) / "report.html", scored, result, lines[:1] + lines[3:], is_run=True)
@@ -118,19 +118,8 @@ def _plot(title: str, caption: str, draw: Callable[..., None], *data: Any) -> _P
 
 
 def _contenders(manifest: Manifest) -> Table:
-    rows = [
-        [
-            _CONTENDERS.get(name, name) + " (default)" * (name == manifest.default_variant),
-            ranged({"tau": own.get("tau"), "intervals": {"tau": own.get("tau_interval")}}, "tau", ".2f"),
-            *(number(own.get(key), ".1%") for key in ("pair_accuracy", "balanced_accuracy")),
-        ]
-        for name, own in manifest.metrics.items()
-    ]
-    return Table(
-        "Beside the baselines, on the rows held out in training",
-        ["", "tau", "pairs in order", "balanced accuracy"],
-        rows,
-    )
+    rows = [list(row) for row in card.score_rows(manifest)]
+    return Table("Beside the baselines, on the rows held out in training", list(card.SCORE_HEADINGS), rows)
 
 
 def _predictions(scored: Scored, result: Result) -> _Section:
@@ -163,7 +152,7 @@ def _queue(scored: Scored, steady: Result) -> _Section:
     text = " ".join(tables.queue_advice(steady))
     return _Section(
         "How much less would people wait?",
-        [f"{text} For your own load and slots, run outlen simulate."],
+        [f"{text} For your own load and slots, run `outlen simulate`.", " ".join(tables.queue_basis(steady))],
         found,
         [table],
     )
@@ -185,6 +174,7 @@ def _training(manifest: Manifest, variant: str) -> _Section:
         curve.sort(key=lambda point: point["rows"])
         found.append(_plot("Would more traces help?", more_traces_answer(curve), plots.learning_curve, curve))
     methods = {"scratch": "from scratch", "adapt": "by adapting {}", "rescale": "by rescaling {}"}
+    methods["length"] = "to go by prompt length alone, since nothing did clearly better"
     if method := methods.get(training.get("method", "")):
         text.append(f"Trained {method.format(training.get('base'))}, on {manifest.data.train_rows:,} traces.")
     return _Section("Training", text, found)
@@ -200,7 +190,7 @@ def more_traces_answer(curve: Sequence[Mapping[str, float]]) -> str:
         answer = "Yes" if slope >= 0.02 else "A little"
         return f"{answer}: tau is still rising, by about {slope:.2f} each time the traces double."
     if rows.max() < 500:
-        return "The curve is not rising, but with so few traces it is mostly noise. Try twice as many."
+        return "The curve is nearly flat, but with so few traces it is mostly noise. Try twice as many."
     return "Probably not: the curve has levelled off."
 
 

@@ -113,9 +113,11 @@ def _plan(scored: Scored, work: Workload, scenario: Scenario) -> tuple[list[_Run
         runs = [_Run(rng.exponential(gap, count).cumsum(), draw_requests(work, count, shares, rng)) for rng in rngs]
     if load is not None and load >= 1:
         notes.append(
-            f"At load {load:.2f} work arrives faster than it can be done, so waits grow for as long as the run lasts. "
+            f"At load {load:,.2f} work arrives faster than it can be done, so waits grow for as long as the run lasts. "
             "Add --replicas or --slots, or pass a --load under 1."
         )
+    if scenario.tokens_per_second and work.measured_rows == len(work.service):
+        notes.append("Every trace has timings, so --tokens-per-second changes nothing. Add --ignore-timings to use it.")
     setup = {
         "arrivals": kind,
         "load": load,
@@ -127,6 +129,8 @@ def _plan(scored: Scored, work: Workload, scenario: Scenario) -> tuple[list[_Run
         "mix": None if shares is None else shares.tolist(),
         "mean_service_s": service_s,
         "measured_rows": work.measured_rows,
+        "measured_tokens_per_second": work.measured_tokens_per_second,
+        "overlapped": work.overlapped,
         "tokens_per_second": work.tokens_per_second,
     }
     return runs, setup, notes

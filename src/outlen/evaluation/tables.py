@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from outlen.classes import LABELS
+from outlen.classes import ENOUGH_PROMPTS, LABELS
 from outlen.evaluation.policy import DEFAULT_AGEING
+from outlen.traces.report import plural
 
 Result = Mapping[str, Any]
 
@@ -106,26 +107,37 @@ def queue_setup(result: Result) -> str:
         arrivals = f"A burst of {setup['requests']:,} requests"
     else:
         kind = "Poisson" if setup["arrivals"] == "poisson" else "recorded"
-        arrivals = f"{setup['requests']:,} {kind} arrivals at load {setup['load']:.3g}"
+        arrivals = (
+            f"{setup['requests']:,} {kind} arrivals at load {round(setup['load'], 3 if setup['load'] < 1 else 1):,g}"
+        )
     if setup["mix"]:
         shares = [f"{share:.0%} {label}" for label, share in zip(LABELS, setup["mix"], strict=True) if share]
         arrivals += f" ({', '.join(shares)})"
-    rate = f"tokens at {setup['tokens_per_second']:.4g} a second"
-    if setup["measured_rows"]:
-        rate = (
-            "measured"
-            if setup["measured_rows"] == result["rows"]
-            else f"measured for {setup['measured_rows']:,} rows, else {rate}"
-        )
     replicas = f"{setup['replicas']} replicas of " if setup["replicas"] > 1 else ""
     return (
-        f"{arrivals}, {replicas}{_count(setup['slots'], 'slot')}, ageing {setup['ageing'] or 'off'}, "
-        f"{_count(setup['seeds'], 'seed')}. Service times are {rate} (mean {number(setup['mean_service_s'], 's')} s)."
+        f"{arrivals}, {replicas}{plural(setup['slots'], 'slot')}, ageing {setup['ageing'] or 'off'}, "
+        f"{plural(setup['seeds'], 'seed')}. A request holds its slot for {number(setup['mean_service_s'], 's')} s "
+        "on average."
     )
 
 
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+def queue_basis(result: Result) -> list[str]:
+    """Where the service times came from, and what that means for reading the figures."""
+    setup, rows = result["setup"], result["rows"]
+    stated = f"the answers' tokens at {setup['tokens_per_second']:.4g} a second"
+    if not (measured := setup["measured_rows"]):
+        lines = [f"Service times are {stated} (--tokens-per-second), not measurements."]
+    else:
+        speed = f"as measured in the traces, at {number(setup['measured_tokens_per_second'], 's')} tokens a second"
+        lines = [f"Service times are {speed}" + f", for {measured:,} rows; else {stated}" * (measured < rows) + "."]
+    if setup["overlapped"]:
+        lines.append(
+            "Those requests ran beside one another, so each may have been much slower than it would be alone. "
+            "For another speed, give `outlen simulate` the options `--ignore-timings --tokens-per-second RATE`."
+        )
+    if rows < ENOUGH_PROMPTS:
+        lines.append(f"With only {plural(rows, 'trace')} to draw from, the figures are rougher than their intervals.")
+    return lines
 
 
 def policy_table(result: Result) -> Table:
@@ -209,6 +221,8 @@ def queue_advice(result: Result) -> list[str]:
         )
     if policies["prompt_length"]["mean_wait_s"] < policies["predicted"]["mean_wait_s"]:
         lines.append("Ordering by prompt length does better than this model here.")
+    if (result["setup"]["load"] or 0) >= 1:
+        lines.append("At this load the queue only grows, so the seconds depend on the run's length. Try --load 0.8.")
     best = result["recommended_ageing"]
     if rows := {row["ageing"]: row["gains"]["mean_wait_change"] for row in result["ageing"]}:
         kept = rows[best] / rows[0.0] if rows[0.0] < 0 else 1.0

@@ -1,5 +1,6 @@
 """What the simulated requests cost, what each policy believes that they cost, and when they arrive."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,8 @@ class Workload:
     classes: Ints
     beliefs: dict[str, Floats]  # by policy, the seconds that it expects of each request
     measured_rows: int
+    measured_tokens_per_second: float | None
+    overlapped: bool  # the measured requests ran beside one another
     tokens_per_second: float  # for the other rows
 
 
@@ -27,9 +30,8 @@ def build_workload(scored: Scored, tokens_per_second: float | None = None, ignor
     tokens = np.maximum(scored.actual, 1)
     generation = np.array([0.0 if ignore_timings else _generation_s(trace) for trace in scored.traces])
     measured = generation > 0
-    rate = tokens_per_second or (
-        tokens[measured].sum() / generation[measured].sum() if measured.any() else DEFAULT_RATE
-    )
+    measured_rate = float(tokens[measured].sum() / generation[measured].sum()) if measured.any() else None
+    rate = tokens_per_second or measured_rate or DEFAULT_RATE
     generation = np.where(measured, generation, tokens / rate)
     prefill = np.array([(trace.prefill_ms or 0.0) / 1000 for trace in scored.traces]) * measured
     service = prefill + generation
@@ -52,9 +54,19 @@ def build_workload(scored: Scored, tokens_per_second: float | None = None, ignor
         "oracle": service,
     }
     # A cut-off answer held its slot only until the cut, so here it counts at its recorded length.
-    return Workload(
-        service, known_classes(scored.actual, None, scored.thresholds), beliefs, int(measured.sum()), float(rate)
-    )
+    classes = known_classes(scored.actual, None, scored.thresholds)
+    overlapped = _overlapped(scored.traces, generation * measured)
+    return Workload(service, classes, beliefs, int(measured.sum()), measured_rate, overlapped, float(rate))
+
+
+def _overlapped(traces: Sequence[Trace], seconds: Floats) -> bool:
+    """Whether half or more of the timed answers were generated beside another. Queueing does not count."""
+    ends = np.array([(trace.timestamp or np.nan) + (trace.latency_ms or np.nan) / 1000 for trace in traces])
+    known = np.isfinite(ends) & (seconds > 0)
+    ends, middles = ends[known], (ends - seconds / 2)[known]
+    # Looking at each answer's middle keeps rounded clocks from making neighbours overlap.
+    running = np.searchsorted(np.sort(ends - seconds[known]), middles) - np.searchsorted(np.sort(ends), middles)
+    return bool(known.any() and (running > 1).mean() >= 0.5)
 
 
 def _generation_s(trace: Trace) -> float:
