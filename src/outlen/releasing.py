@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from outlen.errors import OutlenError, UsageError
+from outlen.evaluation.evaluate import linked_groups
 from outlen.evaluation.metrics import Ints, bootstrap, kendall_tau, tau_or_none
 from outlen.evaluation.scored import score_traces
 from outlen.following import load_checked
@@ -153,7 +154,7 @@ def compare(candidate: Found, present: Found | None, gate: Gate, warnings: list[
 
     if gate.variant is None:
         warnings += _worse_variants(candidate, present, rows, {s.variant for s in scores})
-    interval = bootstrap(gain, len(rows), [row.group or (row.prompt,) for row in rows])["gain"]
+    interval = bootstrap(gain, len(rows), linked_groups(rows))["gain"]
     return Comparison(len(rows), len(usable) - len(rows), length_tau, scores[0], scores[1], interval)
 
 

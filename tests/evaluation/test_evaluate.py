@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from msgspec.structs import replace
 from onnx import parser
@@ -11,6 +12,7 @@ from outlen import features
 from outlen.classes import class_of
 from outlen.evaluation import evaluate as evaluation
 from outlen.evaluation.scored import open_model, score_traces
+from outlen.evaluation.verdict import judge
 from outlen.traces.record import Trace
 from outlen.zoo.manifest import Data, Scales
 from support.evaluation import mark_trained, toy_traces, write_traces
@@ -112,6 +114,34 @@ def test_groups_link_through_shared_prompts():
     rows = [("a", "x"), ("b", "x"), (" B", "y"), ("c", "y"), ("d", None), ("e", "z")]
     groups = evaluation.linked_groups([Trace(prompt=prompt, group=group) for prompt, group in rows])
     assert len(set(groups[:4])) == 1 and len(set(groups)) == 3
+
+
+def test_a_stock_phrase_does_not_chain_conversations():
+    chats = [Trace(prompt=prompt, group=f"c{n}") for n in range(9) for prompt in ("hi", f"Question {n}", "thanks")]
+    repeats = [Trace(prompt="The same question", group=f"r{n}") for n in range(9)]
+    assert [len(set(evaluation.linked_groups(rows))) for rows in (chats, repeats)] == [9, 1]
+
+
+def test_a_sure_but_tiny_gain_is_not_better_than_prompt_length(tmp_path):
+    scored = score_traces(open_model(str(toy_version(tmp_path / "toy"))), toy_traces())
+    result = evaluation.evaluate(scored)
+    for gain, better in ((0.005, False), (0.05, True)):
+        result["metrics"]["tau_gain"], result["metrics"]["intervals"]["tau_gain"] = gain, (gain / 2, gain * 2)
+        assert judge(result, scored)["better_than_prompt_length"] is better
+
+
+def test_an_exported_file_brings_its_thresholds_and_feature_set(cli, tmp_path):
+    graph, file = onnx.load(toy_version(tmp_path / "toy") / "lexical19.onnx"), tmp_path / "predictor.onnx"
+    traces = write_traces(tmp_path / "t.jsonl", toy_traces(20))
+
+    def evaluated(**metadata):
+        onnx.helper.set_model_props(graph, metadata)
+        onnx.save(graph, file)
+        return cli("evaluate", file, traces, "--json")
+
+    assert evaluated(thresholds="[50,100]", feature_set="lexical19/1").json["thresholds"] == [50, 100]
+    assert evaluated(thresholds="someone else's").json["thresholds"] == [200, 800]
+    assert "Upgrade outlen" in evaluated(feature_set="lexical19/2").err
 
 
 def test_a_clairvoyant_file_is_ordered_by_its_probability_of_long(cli, tmp_path):

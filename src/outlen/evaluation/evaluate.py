@@ -1,5 +1,6 @@
 """Score a model on traces: the result behind `outlen evaluate` and the report."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from outlen.evaluation.verdict import judge
 from outlen.traces.record import Trace, prompt_key
 
 BREAKDOWNS = {"llm": "model", "source": "source", "kind": "kind"}
+STOCK_GROUPS = 3
+"""A prompt that is in more groups than this is a stock phrase."""
 _ORDERING = ("tau", "pair_accuracy")
 _IN_TOKENS = ("mae_tokens", "median_error_tokens", "bias_tokens")
 _WITH_INTERVAL = (*_ORDERING, *_IN_TOKENS, "balanced_accuracy", "p90_coverage", "length_ratio")
@@ -47,7 +50,10 @@ def evaluate(scored: Scored, seed: int = 0, resamples: int = RESAMPLES) -> dict[
 
 
 def linked_groups(traces: Sequence[Trace]) -> list[Hashable]:
-    """One id for rows that share a `group` or a prompt, even through other rows. They are not independent evidence."""
+    """One id for rows that share a `group` or a prompt, even through other rows. They are not independent evidence.
+
+    A stock phrase such as "thanks" would chain most conversations into one, so it links only those that say no more.
+    """
     parents: dict[Hashable, Hashable] = {}
 
     def root(key: Hashable) -> Hashable:
@@ -56,10 +62,16 @@ def linked_groups(traces: Sequence[Trace]) -> list[Hashable]:
         return key
 
     keys = [prompt_key(trace.prompt) for trace in traces]
+    groups_of: dict[int, set[str]] = defaultdict(set)
+    longest: dict[str, int] = defaultdict(int)
     for trace, key in zip(traces, keys, strict=True):
         if trace.group:
+            groups_of[key].add(trace.group)
+            longest[trace.group] = max(longest[trace.group], len(trace.prompt))
+    for trace, key in zip(traces, keys, strict=True):
+        if trace.group and (len(groups_of[key]) <= STOCK_GROUPS or len(trace.prompt) == longest[trace.group]):
             parents[root(key)] = root(trace.group)
-    return [root(key) for key in keys]
+    return [root(trace.group or key) for trace, key in zip(traces, keys, strict=True)]
 
 
 def _score(scored: Scored, rows: Ints, calibrate: bool = True) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from outlen.classes import LABELS, THRESHOLDS, Thresholds
+from outlen.classes import LABELS, Thresholds
 from outlen.errors import OutlenError, UsageError
 from outlen.evaluation.bare import BareModel
 from outlen.evaluation.metrics import Flags, Floats
@@ -80,7 +80,7 @@ def score_traces(model: Model | BareModel, traces: Sequence[Trace], keep_trained
     probabilities, expected = outputs["probabilities"], outputs.get("expected_tokens")
     if expected is None:
         notes.append("This model predicts no lengths, so requests are ordered by its probability of a long answer.")
-    thresholds = manifest.thresholds if manifest else THRESHOLDS
+    thresholds = model.manifest.thresholds if isinstance(model, Model) else model.thresholds
     return Scored(
         traces=rows,
         actual=np.array([trace.output_tokens for trace in rows], float),

@@ -12,6 +12,7 @@ import numpy as np
 from outlen.classes import ENOUGH_PROMPTS, MIN_PROMPTS
 from outlen.evaluation.scored import Scored
 
+TAU_GAIN = 0.02
 TAU_DROP = 0.05
 LENGTH_FACTOR = 1.3
 COVERAGE_DROP = 0.1
@@ -63,11 +64,12 @@ def _against_prompt_length(result: dict[str, Any]) -> tuple[bool | None, str]:
         f"tau {metrics['tau']:.2f} against {result['baselines']['prompt_length']['tau'] or 0:.2f} "
         f"(the difference is {gain[0]:+.2f} to {gain[1]:+.2f})."
     )
-    if gain[0] > 0 and tau[0] > 0:
+    ahead = gain[0] > 0 and metrics["tau_gain"] >= TAU_GAIN
+    if ahead and tau[0] > 0:
         return True, f"Better than prompt length: {figures}"
     if gain[1] < 0:
         return False, f"Worse than prompt length: {figures}"
-    rival = "chance, though it beats prompt length" if gain[0] > 0 else "prompt length"
+    rival = "chance, though it beats prompt length" if ahead else "prompt length"
     if result["groups"] < ENOUGH_PROMPTS:
         return None, f"Too few prompts to tell it from {rival}: {figures}"
     return False, f"Not better than {rival}: {figures}"
