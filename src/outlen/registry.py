@@ -135,6 +135,8 @@ def _run_for(client: MlflowClient, found: Found) -> str:
                 return trained_in
     if experiment := client.get_experiment_by_name(EXPERIMENT):
         experiment_id = experiment.experiment_id
+        if experiment.lifecycle_stage == "deleted":  # it keeps its name, and takes no runs
+            client.restore_experiment(experiment_id)
     else:
         experiment_id = client.create_experiment(EXPERIMENT, artifact_location(tracking_uri()))
     run_id: str = client.create_run(experiment_id, run_name=found.ref).info.run_id

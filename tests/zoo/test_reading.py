@@ -181,6 +181,11 @@ def test_export_runs_as_clairvoyant_runs_it(cli, tmp_path, zoo):
     assert (label.dtype, label.tolist(), chances.dtype, chances.shape) == (np.int64, [2], np.float32, (1, 3))
 
 
+def test_export_makes_a_folder_that_ends_in_a_slash(cli, tmp_path, zoo):
+    cli("zoo", "export", "toy", "--zoo", zoo, "--out", f"{tmp_path}/new/")
+    assert list(tree(tmp_path / "new")) == ["predictor.onnx"]
+
+
 def test_export_warns_of_other_thresholds(cli, tmp_path):
     result = cli("zoo", "export", toy_version(tmp_path / "run", thresholds=(50, 100)), "--out", tmp_path)
     assert "Clairvoyant assumes (200, 800)" in result.err and (tmp_path / "predictor.onnx").is_file()

@@ -76,6 +76,14 @@ def test_registering_later_brings_the_aliases(cli, tmp_path, client):
 
 
 @pytest.mark.real
+def test_registering_outlives_the_deletion_of_its_experiment(cli, tmp_path, client):
+    cli("publish", toy_version(tmp_path / "first", name="tidied"), "--register")
+    client.delete_experiment(client.get_experiment_by_name("outlen-registry").experiment_id)
+    second = toy_version(tmp_path / "second", name="tidied", slope=20)
+    assert cli("publish", second, "--register", "--json").json["mlflow"]["version"] == 2
+
+
+@pytest.mark.real
 def test_promoting_against_another_registry_warns(cli, tmp_path, home, client):
     add(None, tmp_path / "run", name="elsewhere")
     mark_registered(Folder(home / "zoo"), "elsewhere")

@@ -1,6 +1,8 @@
 """`outlen zoo ...`: looking at a zoo and taking models out of it. cli/release.py has the commands that change one."""
 
+import os
 import shlex
+import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +17,8 @@ from outlen.cli.common import Json, ModelRef, Zoo, note, print_json, printable, 
 from outlen.errors import OutlenError
 from outlen.zoo import card, copies, survey
 from outlen.zoo.resolve import Found, resolve
+
+EXPORTED = "predictor.onnx"
 
 
 def register(app: typer.Typer, bench: typer.Typer) -> None:
@@ -97,7 +101,9 @@ def show(model: ModelRef, zoo: Zoo = None, as_json: Json = False) -> None:
         return
     print(printable(f"{found.describe()}\n{manifest.description}".strip()), end="\n\n")
     rows = [("Aliases", ", ".join(found.aliases))] if found.aliases else []
-    rows += [*card.facts(manifest), ("Card", str(found.path / "README.md"))]
+    for key, value in card.facts(manifest):  # a model may know dozens of LLMs
+        rows.append((key, textwrap.shorten(value, 200, placeholder=" ... (see the card)")))
+    rows.append(("Card", str(found.path / "README.md")))
     rows += [(name, f"{found.path / v.file}: {card.signature(v.inputs)}") for name, v in manifest.variants.items()]
     _print_table(rows)
     if manifest.metrics:
@@ -168,7 +174,7 @@ def verify(
 
 def export(
     model: ModelRef,
-    out: Annotated[Path, typer.Option("--out", metavar="FILE", help="The file to write.")] = Path("predictor.onnx"),
+    out: Annotated[str, typer.Option("--out", metavar="FILE", help="The file to write, or a folder.")] = EXPORTED,
     variant: Annotated[
         str, typer.Option("--variant", metavar="lexical19|text", help="Clairvoyant loads only lexical19.")
     ] = "lexical19",
@@ -184,8 +190,8 @@ def export(
 
     found = _find(model, zoo)
     load_checked(found, variant)
-    file = out.expanduser().absolute()
-    file = file / "predictor.onnx" if file.is_dir() else file
+    file = Path(out).expanduser().absolute()
+    file = file / EXPORTED if file.is_dir() or out.endswith(("/", os.sep)) else file
     copies.export(found, variant, file)
     if variant == "lexical19" and (thresholds := found.manifest.thresholds) != THRESHOLDS:
         warn(f"This model's class thresholds are {thresholds} tokens, and Clairvoyant assumes {THRESHOLDS}.")

@@ -1,13 +1,13 @@
 """Adding a version to a zoo, and moving an alias."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from outlen.errors import OutlenError, UsageError
 from outlen.home import check_name
+from outlen.traces.record import now
 from outlen.zoo.index import INDEX, Entry, Index, Ref, pick
 from outlen.zoo.manifest import HASHES, MANIFEST, Manifest
 from outlen.zoo.store import Unreachable, WritableStore
@@ -83,8 +83,7 @@ def _claim(store: WritableStore, source: Manifest, contents: dict[str, bytes], f
     for version in range(first, first + MAX_TAKEN):
         manifest, files = seal(replace(source, version=version), contents)
         if store.create(f"{manifest.name}/{version}", files):
-            now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-            return version, Entry(sha256(files[MANIFEST]), identity(manifest), now)
+            return version, Entry(sha256(files[MANIFEST]), identity(manifest), now())
     raise OutlenError(f"{store.where(source.name)} has {MAX_TAKEN} versions that {INDEX} lacks. Restore the index.")
 
 
