@@ -43,7 +43,10 @@ def main() -> None:
     ):
         row.append("met" if met else "MISSED")
     blocks = [[f"{scored.about['model']} ({scored.about['variant']}), {scored.about['rows']} rows", *scored.notes]]
-    blocks += [tables.Table("Targets", ["", "measured", "target", ""], rows), [tables.queue_setup(steady)]]
+    blocks += [
+        tables.Table("Targets", ["", "measured", "target", ""], rows),
+        [tables.queue_setup(steady), *tables.queue_basis(steady)],
+    ]
     blocks += tables.queue_tables(steady)
 
     for file in sorted((args.data / "arrivals").glob("*.csv")):

@@ -137,6 +137,13 @@ def test_general_orders_other_languages(short, long):
     assert 2 * model.predict(short).expected_tokens < model.predict(long).expected_tokens
 
 
+def test_general_reads_the_size_of_a_stated_length():
+    model = outlen.load("general")
+    said = [model.predict(f"Explain how tides work in {n} words") for n in (50, 300, 2000)]
+    assert 1.3 * said[0].expected_tokens < said[1].expected_tokens < said[2].expected_tokens / 1.3
+    assert (said[0].label, said[2].label) == ("short", "long")
+
+
 def test_a_damaged_file_and_an_unknown_variant_are_refused(tmp_path):
     folder = shutil.copytree(outlen.load("general").path, tmp_path / "copy")
     (folder / "text.onnx").write_bytes(b"not a model")

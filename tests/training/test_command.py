@@ -129,6 +129,7 @@ trials = 0
 credits = ["Made up for this test."]
 leave_sources_out = true
 wrapped_prompts = 20
+limited_prompts = 20
 """
 
 

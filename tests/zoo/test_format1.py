@@ -12,6 +12,7 @@ import pytest
 import outlen
 from outlen.classes import LABELS
 from outlen.zoo.version import sha256
+from support.training import save, traffic
 from support.zoo import faulty_web
 
 ZOO = Path(__file__).parents[1] / "fixtures/format1/zoo"
@@ -19,7 +20,7 @@ ZOO = Path(__file__).parents[1] / "fixtures/format1/zoo"
 
 def test_it_is_unchanged_and_verifies(cli):
     assert (
-        sha256((ZOO / "index.json").read_bytes()) == "ee5cf5b70834ef959835074642048bea33d0df66dc7b474925c72bf07c2f644f"
+        sha256((ZOO / "index.json").read_bytes()) == "362f7aebac007912080329cbf96922e47660bcbb7ba7c72950d4b6c7e8d9c29e"
     )
     assert [row["model"] for row in cli("zoo", "verify", "--zoo", ZOO, "--json").json["checked"]] == ["kitchen:1"]
     assert "production" in cli("zoo", "list", "--zoo", ZOO).out
@@ -49,3 +50,10 @@ def test_its_prompt_hashes_still_match():
 def test_its_model_is_still_known_as_the_same_one(cli, tmp_path):
     zoo = shutil.copytree(ZOO, tmp_path / "zoo")
     assert cli("publish", ZOO / "kitchen/1", "--zoo", zoo, "--json").json["new"] is False
+
+
+def test_it_can_still_be_a_base(tmp_path, monkeypatch):
+    monkeypatch.setattr("outlen.training.run.track", lambda *_: None)
+    run = outlen.train(save(tmp_path / "new.jsonl", traffic(60)), base="kitchen@production", zoo=ZOO, trials=0)
+    assert run.manifest.training["base"] == "kitchen:1"
+    assert "adapt" in run.manifest.training["cross_validation"]["text"]

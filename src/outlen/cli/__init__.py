@@ -1,5 +1,6 @@
 """The `outlen` command. Each module here adds its commands, and imports what is heavy only when one runs."""
 
+import io
 import os
 import sys
 from typing import Annotated
@@ -45,6 +46,8 @@ def _root(
 
 
 def main(args: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale can't spell must not end in a traceback
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(args=args, prog_name="outlen")
     except BrokenPipeError:

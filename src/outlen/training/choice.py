@@ -62,7 +62,8 @@ class Contest:
             if self.tau(candidate) > self.tau(best[start.method]) + margin / 4:
                 best[start.method], grown[start.method] = candidate, start
         taus = {method: self.tau(best[method]) for method in METHODS if method in best}
-        bonus = {"length": 2 * margin, "adapt": margin}
+        # Prompt length is a safeguard for narrow domains. It can't tell one kind of traffic from another.
+        bonus = {"length": -np.inf if self.examples.by_source else 2 * margin, "adapt": margin}
         winner = best[max(taus, key=lambda method: taus[method] + bonus.get(method, 0))]
         if winner.method in grown:
             booster = fit_regressor(*self._residuals(grown[winner.method], slice(None)), settings, self.seed)

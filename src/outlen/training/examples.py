@@ -8,9 +8,9 @@ import numpy as np
 from outlen.evaluation.metrics import kendall_tau
 from outlen.traces.record import Trace, prompt_key
 from outlen.training.arrays import Flags, Floats, Ints
+from outlen.training.copies import limited, wrapped
 from outlen.training.settings import Settings
 from outlen.training.split import folds, numbered, source_folds
-from outlen.training.wrapping import wrapped
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Examples:
     weight: Floats
     fold: Ints
     scored: Flags  # False where a score would flatter: the base was trained on it, or its label is an estimate
-    by_source: bool = False  # each fold is a source, and tau counts the order within them too
+    by_source: bool = False  # each fold is a source, and tau is the mean within them
 
     @property
     def fold_count(self) -> int:
@@ -38,19 +38,19 @@ class Examples:
         return np.bincount(self.of_row, of_rows) / np.bincount(self.of_row)
 
     def tau(self, predicted: Floats, target: Floats) -> float:
-        pooled = kendall_tau(predicted[self.scored], target[self.scored])
         if self.by_source:
-            # Pooled alone would reward telling sources apart, and real traffic needs both.
             parts = [held & self.scored for _, held in self.splits()]
             taus = [kendall_tau(predicted[part], target[part]) for part in parts]
-            return (pooled + float(np.average(taus, weights=[self.weight[part].sum() for part in parts]))) / 2
-        return pooled
+            return float(np.average(taus, weights=[self.weight[part].sum() for part in parts]))
+        return kendall_tau(predicted[self.scored], target[self.scored])
 
 
 def arrange(traces: Sequence[Trace], family: Ints, scored: Flags, settings: Settings) -> Examples:
-    copies = wrapped(traces, settings.wrapped_prompts, settings.seed) if settings.wrapped_prompts else {}
-    traces = [*traces, *copies.values()]
-    family, scored = np.append(family, family[list(copies)]), np.append(scored, np.zeros(len(copies), bool))
+    asked = ((wrapped, settings.wrapped_prompts), (limited, settings.limited_prompts))
+    copies = [pair for make, count in asked if count for pair in make(traces, count, settings.seed).items()]
+    traces = [*traces, *(copy for _, copy in copies)]
+    family = np.append(family, family[[row for row, _ in copies]])
+    scored = np.append(scored, np.zeros(len(copies), bool))
 
     of_row = numbered([prompt_key(trace.prompt) for trace in traces])
     first = np.unique(of_row, return_index=True)[1]

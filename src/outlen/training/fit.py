@@ -42,8 +42,9 @@ class Fit:
 
 def _inputs(examples: Examples, encoder: str | None) -> dict[str, Inputs]:
     terms = read_terms(examples.prompts, examples.family, word_vectors(encoder) if encoder else None)
+    stated = [column for column, name in enumerate(SHAPE_NAMES) if name.startswith("state")]
     return {
-        "text": Inputs(terms.shape, SHAPE_NAMES.index("prompt bytes"), terms),
+        "text": Inputs(terms.shape, SHAPE_NAMES.index("prompt bytes"), terms, stated),
         "lexical19": Inputs(lexical_features(examples.prompts), lexical.NAMES.index("prompt_token_len")),
     }
 

@@ -13,7 +13,7 @@ from outlen.training.terms import Terms
 
 STRENGTHS = (0.15, 0.6, 1.8)
 """How far word weights may stray from zero. Cross-validation picks one."""
-_SHAPE_VARIANCE, _LENGTH_VARIANCE, _FREE = 0.006, 0.05, 10.0
+_SHAPE_VARIANCE, _TELLING_VARIANCE, _FREE = 0.006, 0.05, 10.0
 _TRUST, _TRUST_VARIANCE = 0.9, 0.02  # the prior on the share of a base's score that carries over
 
 
@@ -24,6 +24,7 @@ class Inputs:
     shape: Floats  # [examples, columns], each as log(1 + x)
     length: int  # the column of the prompt's size
     terms: Terms | None = None
+    telling: Sequence[int] = ()  # other columns that are known to matter a lot
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ def _dense(inputs: Inputs, base: Floats | None, nuisance: Floats | None) -> tupl
     spread = np.maximum(inputs.shape.std(axis=0), 0.15)  # a floor, or a nearly constant column would be blown up
     columns = [(inputs.shape - inputs.shape.mean(axis=0)) / spread, np.ones(len(inputs.shape))]
     variance = [*np.full(len(spread), _SHAPE_VARIANCE), _FREE]
-    variance[inputs.length] = _LENGTH_VARIANCE
+    for column in (inputs.length, *inputs.telling):
+        variance[column] = _TELLING_VARIANCE
     if base is not None:
         spread = np.append(spread, max(float(base.std()), 0.02))
         columns.append((base - base.mean()) / spread[-1])

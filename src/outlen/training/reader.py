@@ -51,7 +51,19 @@ _COUNTS = (
     ("stated items", "question"),
     ("stated length", "opening"),
 )
-SHAPE_NAMES = (*(name if view == "question" else f"{name} ({view})" for name, view in _COUNTS), "prompt bytes")
+# Some counts come again with a ceiling, so that the linear part can bend: no stated length is not a tiny one.
+_CEILINGS = {
+    "states a length": ("stated length", 1),
+    "stated length, to 300": ("stated length", 300),
+    "states a number of items": ("stated items", 1),
+    "tokens, to 12": ("tokens", 12),
+    "tokens, to 60": ("tokens", 60),
+}
+SHAPE_NAMES = (
+    *(name if view == "question" else f"{name} ({view})" for name, view in _COUNTS),
+    *_CEILINGS,
+    "prompt bytes",
+)
 FEATURE_NAMES = (*(f"words ({view})" for view in VIEWS), *SHAPE_NAMES)
 
 MOST_TERMS = 100_000
@@ -154,10 +166,14 @@ def read(g: Graph) -> Reading:
     times = g.op("Add", g.op("LabelEncoder", previous, **numbers), g.op("LabelEncoder", two_back, **numbers))
     counts = g.op("MatMul", g.op("Concat", attention, g.op("Mul", attention, times), axis=0), marks)
     counts = g.op("Reshape", counts, g.ints(1, -1))
-    cells = [(VIEWS.index(view) + len(VIEWS) * name.startswith("stated"), name) for name, view in _COUNTS]
-    wanted = [[row * len(_COLUMNS) + _COLUMNS.index(name) for row, name in cells]]
-    capped = g.op("Cast", g.op("Min", size, g.constant([[WINDOW.head + WINDOW.tail]], np.int64)), to=TensorProto.FLOAT)
-    raw = g.op("Concat", g.op("GatherElements", counts, g.constant(wanted, np.int64), axis=1), capped, axis=1)
+    picked = [*_COUNTS, *((name, "question") for name, _ in _CEILINGS.values())]
+    cells = [(VIEWS.index(view) + len(VIEWS) * name.startswith("stated"), name) for name, view in picked]
+    wanted = g.constant([[row * len(_COLUMNS) + _COLUMNS.index(name) for row, name in cells]], np.int64)
+    whole = g.op("Cast", g.op("Unsqueeze", size, g.ints(0)), to=TensorProto.FLOAT)
+    ceilings = [*[10_000] * len(_COUNTS), *(most for _, most in _CEILINGS.values()), WINDOW.head + WINDOW.tail]
+    raw = g.op(
+        "Min", g.op("Concat", g.op("GatherElements", counts, wanted, axis=1), whole, axis=1), g.constant(ceilings)
+    )
     shape = g.op("Log", g.op("Add", raw, g.constant(1)))
 
     # The even view is divided by the square root of its token count, so that long prompts don't get extreme scores.

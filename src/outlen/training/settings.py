@@ -29,6 +29,7 @@ class Settings:
     source_weights: Mapping[str, float] = field(default_factory=dict)
     encoder: str | None = None
     wrapped_prompts: int = 0
+    limited_prompts: int = 0
     leave_sources_out: bool = False
     description: str = ""
     weaknesses: tuple[str, ...] = ()
