@@ -28,7 +28,7 @@ SUITES = {"chat": (0.34, 0.50, 0.58), "code": (0.32, 0.42, 0.50), "wildchat": (0
 UNSEEN = {"oasst1": (0.24, 0.33), "alpaca_eval": (0.17, 0.30)}
 TEMPLATES = {
     "bare": "{question}",
-    "in <user_query> tags": "Reply from this.\n<context>\n{text}\n</context>\n\n<user_query>\n{question}\n</user_query>",
+    "in <user_query> tags": "Use this.\n<context>\n{text}\n</context>\n\n<user_query>\n{question}\n</user_query>",
     "after 'Question:'": "Read the excerpt, then help the user.\n\n{text}\n\nQuestion: {question}\nYour answer:",
     "last, with no marker": "This page came up in a search.\n\n{text}\n\n{question}",
     "before the text": "{question}\n\nBackground:\n{text}",

@@ -20,7 +20,7 @@ ZOO = Path(__file__).parents[1] / "fixtures/format1/zoo"
 
 def test_it_is_unchanged_and_verifies(cli):
     assert (
-        sha256((ZOO / "index.json").read_bytes()) == "362f7aebac007912080329cbf96922e47660bcbb7ba7c72950d4b6c7e8d9c29e"
+        sha256((ZOO / "index.json").read_bytes()) == "7fc9a4a8d69578e8f4a354361240042e770e0c9e2478b3d3b6ce6da21f95ec54"
     )
     assert [row["model"] for row in cli("zoo", "verify", "--zoo", ZOO, "--json").json["checked"]] == ["kitchen:1"]
     assert "production" in cli("zoo", "list", "--zoo", ZOO).out

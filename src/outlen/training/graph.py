@@ -38,9 +38,9 @@ class Graph:
         self._nodes.append(helper.make_node(kind, inputs, [name], name=name, domain=domain, **attributes))
         return name
 
-    def cut(self, tensor: str, start: int, end: int = END, axis: int = 0, name: str | None = None) -> str:
+    def cut(self, tensor: str, start: int, end: int = END, axis: int = 0) -> str:
         """`tensor[start:end]` along one axis."""
-        return self.op("Slice", tensor, self.ints(start), self.ints(end), self.ints(axis), name=name)
+        return self.op("Slice", tensor, self.ints(start), self.ints(end), *([self.ints(axis)] if axis else []))
 
     def look_up(self, keys: str, table: Mapping[int, int], name: str | None = None) -> str:
         """`table.get(key, 0)` for every element."""

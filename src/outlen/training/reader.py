@@ -70,7 +70,7 @@ MOST_TERMS = 100_000
 """A term takes about 16 bytes of the file, which stays under 2 MB."""
 
 _SETTLED = 4  # a marker among the last few tokens, as in a closing "Answer:", starts nothing
-_TEMPLATE = 80  # tokens before the question that make a template long
+_TEMPLATE = 45  # tokens before the question that make a template long
 _MOST_TOKENS = 2 * EDGE + 16
 
 
@@ -106,8 +106,8 @@ def _numbers() -> dict[int, float]:
 
 
 @functools.cache
-def _marks() -> tuple[dict[int, int], NDArray[np.float32]]:
-    """Row numbers for terms, and the rows: what each term means for the columns in _COLUMNS."""
+def _marks() -> tuple[dict[int, int], dict[int, int], NDArray[np.float32]]:
+    """Row numbers for tokens and for pairs, and the rows: what each term means for the columns in _COLUMNS."""
     rows: dict[str, dict[str, float]] = {"": {"question": 1, "opening": 1, "last part": 1}}
 
     def mark(terms: list[str], values: dict[str, float]) -> None:
@@ -118,14 +118,16 @@ def _marks() -> tuple[dict[int, int], NDArray[np.float32]]:
         mark(terms, {name: 1})
     mark(["\n\n", "\n\n\n"], {"last part": 1})
     mark([str(number) for number in _DIGITS], {"numbers": 1})
-    for words, tokens in cues()["units"].items():
-        mark(words.split(), {"stated length": tokens})
+    for words, size in cues()["units"].items():
+        mark(words.split(), {"stated length": size})
     mark(cues()["marks"]["items"].split(), {"stated items": 1})
     # These are pairs. They come last, so that their row wins over their second token's.
+    tokens = len(rows)
     mark(cues()["marks"]["question"], {"question": 2, "last part": 2})
 
     table = np.array([[row.get(name, name == "tokens") for name in _COLUMNS] for row in [{}, *rows.values()]])
-    return {key: row for row, key in enumerate(term_keys(rows).values(), 1)}, table.astype(np.float32)
+    numbered = [(key, row) for row, key in enumerate(term_keys(rows).values(), 1)]
+    return dict(numbered[:tokens]), dict(numbered[tokens:]), table.astype(np.float32)
 
 
 def _curves() -> NDArray[np.float32]:
@@ -143,18 +145,19 @@ def read(g: Graph) -> Reading:
     """Add the nodes that need no training."""
     size = g.op("Shape", INPUT.name)
     keys = token_keys(g, size)
-    two_back, previous, tokens = g.cut(keys, 0, -2, axis=1), g.cut(keys, 1, -1, axis=1), g.cut(keys, 2, axis=1)
-    terms = g.op("Concat", tokens, g.op("Add", g.op("Mul", previous, g.ints(PAIR_FACTOR)), tokens), axis=0)
-    rows, table = _marks()
-    marks = g.op("Gather", g.constant(table), g.op("ReduceMax", g.look_up(terms, rows), axes=[0], keepdims=0))
+    previous, tokens = g.cut(keys, 1, -1, axis=1), g.cut(keys, 2, axis=1)
+    pairs = g.op("Add", g.op("Mul", previous, g.ints(PAIR_FACTOR)), tokens)
+    of_tokens, of_pairs, table = _marks()
+    rows = g.op("Max", g.look_up(tokens, of_tokens), g.look_up(pairs, of_pairs))
+    marks = g.op("Gather", g.constant(table), g.op("Reshape", rows, g.ints(-1)))
 
     # Each view is anchored at the last of its strongest marks.
     candidates = g.op("Slice", marks, g.ints(0, 0), g.ints(-_SETTLED, len(VIEWS)))
     anchors = g.op("ArgMax", candidates, axis=0, keepdims=0, select_last_index=1)
-    far = g.op("Greater", g.op("Gather", anchors, g.ints(0)), g.ints(_TEMPLATE))
-    anchors = g.op("Where", far, g.op("Gather", anchors, g.ints(0, 0, 1, 3)), anchors)
+    orders = np.where(np.arange(_MOST_TOKENS)[:, None] > _TEMPLATE, [0, 0, 1, 3], [0, 1, 2, 3])[..., None]
+    order = g.op("Gather", g.constant(orders, np.int32), g.op("Gather", anchors, g.constant(0, np.int64)))
     positions = g.op("Slice", g.constant(np.arange(_MOST_TOKENS), np.int64), g.ints(0), g.op("Shape", marks, end=1))
-    distances = g.op("Sub", positions, g.op("Unsqueeze", anchors, g.ints(1)))
+    distances = g.op("Sub", positions, g.op("Gather", anchors, order))
     attention = g.op("GatherElements", g.constant(_curves()), distances, axis=1)
 
     # A unit counts as many times as the number one or two tokens before it says: "50 words", "20 quick ideas".
@@ -163,24 +166,22 @@ def read(g: Graph) -> Reading:
         "values_floats": list(_numbers().values()),
         "default_float": 0.0,
     }
-    times = g.op("Add", g.op("LabelEncoder", previous, **numbers), g.op("LabelEncoder", two_back, **numbers))
+    values = g.op("LabelEncoder", keys, **numbers)
+    times = g.op("Add", g.cut(values, 1, -1, axis=1), g.cut(values, 0, -2, axis=1))
     counts = g.op("MatMul", g.op("Concat", attention, g.op("Mul", attention, times), axis=0), marks)
-    counts = g.op("Reshape", counts, g.ints(1, -1))
+    counts = g.op("Concat", g.op("Reshape", counts, g.ints(-1)), g.op("Cast", size, to=TensorProto.FLOAT), axis=0)
     picked = [*_COUNTS, *((name, "question") for name, _ in _CEILINGS.values())]
     cells = [(VIEWS.index(view) + len(VIEWS) * name.startswith("stated"), name) for name, view in picked]
-    wanted = g.constant([[row * len(_COLUMNS) + _COLUMNS.index(name) for row, name in cells]], np.int64)
-    whole = g.op("Cast", g.op("Unsqueeze", size, g.ints(0)), to=TensorProto.FLOAT)
+    wanted = [*(row * len(_COLUMNS) + _COLUMNS.index(name) for row, name in cells), 2 * len(VIEWS) * len(_COLUMNS)]
     ceilings = [*[10_000] * len(_COUNTS), *(most for _, most in _CEILINGS.values()), WINDOW.head + WINDOW.tail]
-    raw = g.op(
-        "Min", g.op("Concat", g.op("GatherElements", counts, wanted, axis=1), whole, axis=1), g.constant(ceilings)
-    )
+    raw = g.op("Min", g.op("Gather", counts, g.constant([wanted], np.int64)), g.constant(ceilings))
     shape = g.op("Log", g.op("Add", raw, g.constant(1)))
 
     # The even view is divided by the square root of its token count, so that long prompts don't get extreme scores.
     powers = np.zeros((len(SHAPE_NAMES), len(VIEWS)))
     powers[SHAPE_NAMES.index("tokens"), 0] = -0.5
     gains = g.op("Exp", g.op("MatMul", shape, g.constant(powers)))
-    return Reading(terms, attention, gains, shape)
+    return Reading(g.op("Concat", tokens, pairs, axis=0), attention, gains, shape)
 
 
 def quantised(words: Words) -> tuple[NDArray[np.int64], NDArray[np.int8], NDArray[np.float32]]:

@@ -17,8 +17,8 @@ from outlen.predictor import open_session
 from outlen.training.graph import Graph
 from outlen.zoo.manifest import Tensor
 
-EDGE = 512
-"""Bytes read at each end of a prompt."""
+EDGE = 256
+"""Bytes read at each end of a prompt. Twice as many add about 0.004 to tau, and a third to the time."""
 STEM = 10
 """Bytes of a token that count: a whole word in English, and five letters in Russian, which drops the endings."""
 PAIR_FACTOR = 37
@@ -82,21 +82,21 @@ def token_keys(g: Graph, size: str) -> str:
         g.constant(_AFTER, np.uint8),
         axis=0,
     )
-    text = g.op("Cast", g.op("Unsqueeze", window, g.ints(0)), to=TensorProto.INT32)
-
-    def table(values: NDArray[np.generic], at: str) -> str:
-        return g.op("GatherElements", g.constant(values[None], values.dtype), at, axis=1)
+    text = g.op("Cast", window, to=TensorProto.INT32)
 
     # After a three-byte character the previous byte is forgotten, so a Latin word after a Chinese one stands alone.
     leads = np.arange(256)
-    remember = np.where((leads == 0xE0) | ((leads >= 0xE2) & (leads <= 0xEF)), 0, 256).astype(np.int32)
-    before = g.op("Mul", g.cut(text, 2, -1, axis=1), table(remember, g.cut(text, 0, -3, axis=1)))
-    pairs = g.op("Add", before, g.cut(text, 3, axis=1))
-    codes = g.op("Cast", table(_pair_codes(), pairs), to=TensorProto.INT64)
-    sums = g.op("CumSum", g.op("Mul", codes, codes), g.constant(1, np.int64), exclusive=1)
+    remember = np.where((leads == 0xE0) | ((leads >= 0xE2) & (leads <= 0xEF)), 0, 256)
+    remembered = g.op("GatherElements", g.constant(remember, np.int32), g.cut(text, 0, -3))
+    pairs = g.op("Add", g.op("Mul", g.cut(text, 2, -1), remembered), g.cut(text, 3))
 
-    starts_here = g.op("Reshape", g.op("Less", codes, g.ints(0)), g.ints(-1))
-    bounds = g.op("NonZero", starts_here)
+    # The file holds one small table. A runtime works out these two from it once, when it loads.
+    codes = g.op("Cast", g.constant(_pair_codes(), np.int16), to=TensorProto.INT64)
+    squares, begins = g.op("Mul", codes, codes), g.op("Less", codes, g.ints(0))
+    running = g.op("CumSum", g.op("GatherElements", squares, pairs), g.constant(0, np.int64), exclusive=1)
+    sums = g.op("Unsqueeze", running, g.ints(0))
+
+    bounds = g.op("NonZero", g.op("GatherElements", begins, pairs))
     starts = g.cut(bounds, 0, -1, axis=1)
     ends = g.op("Min", g.op("Add", starts, g.ints(STEM)), g.cut(bounds, 1, axis=1))
     return g.op("Sub", g.op("GatherElements", sums, ends, axis=1), g.op("GatherElements", sums, starts, axis=1))

@@ -14,9 +14,9 @@ from outlen.training.arrays import Flags, Floats, Ints
 from outlen.training.graph import OPSETS, Graph
 from outlen.zoo.manifest import Tensor
 
-BUDGET = 300
+BUDGET = 240
 """The most comparisons that the score's trees may make for one prediction: rounds times depth."""
-_CLASS_ROUNDS, _CLASS_DEPTH = 16, 3
+_CLASS_ROUNDS, _CLASS_DEPTH = 10, 3
 
 # XGBoost puts a threshold exactly on a value that it saw, and runtimes differ in the last bit of a logarithm. So the
 # trees are fitted on a grid, and the exported thresholds lie midway between its points.
@@ -61,7 +61,7 @@ def fit_regressor(
 def fit_classifier(
     features: Floats, classes: Ints, weight: Floats, settings: TreeSettings, seed: int
 ) -> xgboost.Booster:
-    shape = {"max_depth": _CLASS_DEPTH, "eta": 0.25, "min_child_weight": settings.leaf_weight / 4}
+    shape = {"max_depth": _CLASS_DEPTH, "eta": 0.35, "min_child_weight": settings.leaf_weight / 4}
     task = {"objective": "multi:softprob", "num_class": 3}
     data = _matrix(features, label=classes, weight=weight)
     return xgboost.train(_common(settings, seed) | shape | task, data, _CLASS_ROUNDS)
