@@ -30,7 +30,8 @@ def stock_turns(traces: Sequence[Trace], keys: Sequence[int]) -> Flags:
     lengths = Counter(group for group, _ in turns)
     conversations = Counter(key for group, key in turns if lengths[group] > 1)
     stock = np.array([conversations[key] > 3 for key in keys], bool)
-    return stock & (2 * stock.sum() < len(stock))  # when they are most of the traffic, they are what must be scored
+    # When they are most of the traffic, they are what must be scored.
+    return stock if 2 * stock.sum() < len(stock) else np.zeros(len(stock), bool)
 
 
 def families(traces: Sequence[Trace], keys: Sequence[int], stock: Flags) -> Ints:
