@@ -15,7 +15,7 @@ from outlen import features
 from outlen.cli.common import Json, note, print_json
 from outlen.cli.traces import reads_prompts
 from outlen.errors import OutlenError, UsageError
-from outlen.traces.read import ReadOptions, ReadReport, read_prompts
+from outlen.traces.read import PromptRow, ReadOptions, ReadReport, read_prompts
 
 Input = Annotated[
     Path | None, typer.Option("--input", metavar="FILE", help="Prompts: text lines, CSV or JSONL. - is standard input.")
@@ -24,16 +24,20 @@ _LARGEST = 64 * 2**20
 _COLUMNS = "{:<13}{:>8}{:>10}{:>10}{:>8}  {:>11}{:>11}{:>7}{:>10}  {}"
 
 
-def _prompts(path: Path, options: ReadOptions) -> Iterator[str]:
+def prompt_rows(path: Path, options: ReadOptions) -> Iterator[PromptRow]:
     report = ReadReport()
     found = False
     for row in read_prompts(path, options, report):
         found = True
-        yield row.prompt
+        yield row
     for line in report.lines():
         note(line)
     if not found:
         raise OutlenError(f"{path} holds no prompts. Give text lines, or CSV or JSONL with a 'prompt' column.")
+
+
+def _prompts(path: Path, options: ReadOptions) -> Iterator[str]:
+    return (row.prompt for row in prompt_rows(path, options))
 
 
 @reads_prompts

@@ -1,31 +1,18 @@
 """`outlen predict` and `outlen bench predict`."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from outlen.cli.common import Json, ModelRef, VariantName, Zoo, note, print_json, printable
-from outlen.cli.features import Input
+from outlen.cli.features import Input, prompt_rows
 from outlen.cli.traces import reads_prompts
-from outlen.errors import OutlenError, UsageError, needs_extra
-from outlen.traces.read import PromptRow, ReadOptions, ReadReport, read_prompts
+from outlen.errors import UsageError, needs_extra
+from outlen.traces.read import PromptRow, ReadOptions
 
 _ROW = "{:<7}{:>9}{:>7}  {:>6}{:>7}{:>6}  {}"
 _TIMES = "{:<34}{:>10}{:>9}{:>9}{:>16}"
-
-
-def _rows(path: Path, options: ReadOptions) -> Iterator[PromptRow]:
-    report, found = ReadReport(), False
-    for row in read_prompts(path, options, report):
-        found = True
-        yield row
-    for line in report.lines():
-        note(line)
-    if not found:
-        raise OutlenError(f"{path} holds no prompts. Give text lines, or CSV or JSONL with a 'prompt' column.")
 
 
 @reads_prompts
@@ -56,7 +43,7 @@ def predict(
         raise UsageError('Give either a prompt or --input FILE. For example: outlen predict general "What is a roux?"')
     model = load(ref, variant, zoo)
     note(f"Using {model.found.describe()}, {model.variant} variant.")
-    for count, row in enumerate(_rows(path, options) if path else [PromptRow(text or "")]):
+    for count, row in enumerate(prompt_rows(path, options) if path else [PromptRow(text or "")]):
         said = model.predict(
             row.prompt,
             max_tokens=max_tokens or row.max_tokens,
@@ -97,7 +84,7 @@ def bench_predict(
 
     found = resolve(ref, zoo)
     note(f"Using {found.describe()}.")
-    result = bench.run(found, [row.prompt for row in _rows(path, options)] if path else None, seconds)
+    result = bench.run(found, [row.prompt for row in prompt_rows(path, options)] if path else None, seconds)
     if as_json:
         print_json(result)
         return
