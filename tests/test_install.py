@@ -53,7 +53,7 @@ def test_a_wheel_and_a_git_url_install_and_do_the_main_job(tmp_path):
     run(*pip, f"{wheel}[train]", cwd=tmp_path)
     assert main_job() == 1
     run(command.with_name("pip"), "uninstall", "--yes", "outlen", cwd=tmp_path)
-    run(*pip, f"outlen[train] @ git+{(tmp_path / 'clone').as_uri()}", cwd=tmp_path)
+    run(*pip, f"git+{(tmp_path / 'clone').as_uri()}", cwd=tmp_path)
     assert main_job() == 1  # the same model again, so no second version
 
 

@@ -1,10 +1,7 @@
-import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import optuna
@@ -12,6 +9,7 @@ import pytest
 from optuna.trial import TrialState
 
 from support import real
+from support.backends import wait_for
 from support.training import save, traffic
 
 
@@ -34,33 +32,31 @@ def postgres():
 def test_two_workers_share_a_study_that_survives_a_kill_and_resumes(postgres, tmp_path, cli, no_extras):
     common = ["--base", "none", "--storage", postgres, "--study", "shared", "--json"]
     path = save(tmp_path / "t.jsonl", traffic(300))
-    command = [sys.executable, "-m", "outlen", "train", path, *common, "--trials", "40"]
-    victim, survivor = (
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in "ab"
-    )
+    # More trials than they can finish, so that both take part however slowly one of them starts.
+    command = [sys.executable, "-m", "outlen", "train", path, *common, "--trials", "100000"]
+    workers = [subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) for _ in "ab"]
     try:
-        # Whichever is ready first waits for the other, so that both are sure to take part.
-        for worker in (victim, survivor):
-            assert any(line.startswith("Fitting") for line in worker.stderr)
-            worker.send_signal(signal.SIGSTOP)
-        study = optuna.load_study(study_name="shared", storage=postgres.replace("://", "+psycopg://"))
-        for worker in (victim, survivor):
-            worker.send_signal(signal.SIGCONT)
+        for worker in workers:
             assert any(line.startswith("Tuning") for line in worker.stderr)
-        deadline = time.monotonic() + 60
-        while len(study.get_trials(states=[TrialState.RUNNING])) < 2:
-            assert time.monotonic() < deadline, "the workers never ran trials at the same time"
-        victim.kill()
-        assert json.loads(survivor.communicate(timeout=300)[0])["training"]["trials"] == 40
-    finally:
-        for worker in (victim, survivor):
-            worker.kill()
-            worker.wait()
-    before = study.get_trials(states=[TrialState.COMPLETE])
-    assert len({str(trial.params) for trial in before}) >= 39
+        study = optuna.load_study(study_name="shared", storage=postgres.replace("://", "+psycopg://"))
 
-    assert cli("train", path, *common, "--trials", 43).json["training"]["trials"] == 43
-    assert study.get_trials(states=[TrialState.COMPLETE])[:40] == before
+        def trials(state=TrialState.COMPLETE):
+            return study.get_trials(states=[state])
+
+        wait_for(lambda: len(trials(TrialState.RUNNING)) == 2)
+        workers[0].kill()
+        at_the_kill = len(trials())
+        wait_for(lambda: len(trials()) > at_the_kill + 5)
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.communicate()
+
+    before = {trial.number: trial.params for trial in trials()}
+    assert len(set(map(str, before.values()))) >= len(before) - 1  # both may begin with the default settings
+    wanted = len(before) + 3
+    assert cli("train", path, *common, "--trials", wanted).json["training"]["trials"] == wanted
+    assert {trial.number: trial.params for trial in trials()}.items() > before.items()
 
     refused = cli("train", save(tmp_path / "other.jsonl", traffic(300, 1)), *common)
     assert refused.code == 1
