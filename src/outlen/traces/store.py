@@ -26,27 +26,13 @@ if sys.platform == "win32":
             yield
 
 else:
-    import fcntl
+    from outlen.locks import flocked
 
     @contextmanager
     def locked(path: Path) -> Iterator[None]:
         """Hold the only right to change `path`, which is created if need be. It ends with the process."""
-        while True:
-            descriptor = os.open(path, _APPEND, 0o600)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                if _is_at(descriptor, path):  # or else a prune replaced the file while we waited
-                    yield
-                    return
-            finally:
-                os.close(descriptor)
-
-
-def _is_at(descriptor: int, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
-        return False
+        with flocked(path, lambda file: os.open(file, _APPEND, 0o600)):
+            yield
 
 
 def default_file(domain: str) -> Path:

@@ -101,29 +101,19 @@ def _locked(path: Path) -> Iterator[None]:
         with FileLock(path):
             yield
     else:
-        import fcntl
+        from outlen.locks import flocked
 
-        while True:
+        with flocked(path, _open_lock):
             try:
-                descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            except PermissionError:
-                if not os.access(path.parent, os.W_OK):
-                    raise
-                descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)  # a teammate's
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-                if _is_at(descriptor, path):  # otherwise the last holder removed it while we waited
-                    try:
-                        yield
-                    finally:
-                        path.unlink(missing_ok=True)
-                    return
+                yield
             finally:
-                os.close(descriptor)
+                path.unlink(missing_ok=True)
 
 
-def _is_at(descriptor: int, path: Path) -> bool:
+def _open_lock(path: Path) -> int:
     try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
-        return False
+        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    except PermissionError:
+        if not os.access(path.parent, os.W_OK):
+            raise
+        return os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)  # a teammate's
