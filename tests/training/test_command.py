@@ -121,7 +121,7 @@ def test_out_replaces_an_earlier_run_and_nothing_else(cli, tmp_path, no_extras):
 RECIPE = """
 [traces]
 data = ["corpus/*.jsonl"]
-files = ["guessed.jsonl"]
+files = ["guess*.jsonl"]
 [settings]
 domain = "mix"
 base = "none"

@@ -1,5 +1,6 @@
 """A TOML recipe: the files and settings that rebuild a published model."""
 
+import glob
 import tomllib
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from outlen.training.settings import Settings
 
 class _Inputs(msgspec.Struct, forbid_unknown_fields=True):
     data: list[str] = []  # patterns under the folder given as --data
-    files: list[str] = []  # paths from the recipe's own folder
+    files: list[str] = []  # paths or patterns from the recipe's own folder
 
 
 class _Recipe(msgspec.Struct, forbid_unknown_fields=True):
@@ -27,7 +28,7 @@ def read_recipe(path: Path, data: Path | None) -> tuple[list[Path], Settings]:
         settings = msgspec.convert(recipe.settings, Settings)
     except ValueError as error:
         raise OutlenError(f"{path} is not a valid recipe: {error}. It must be TOML, saved as UTF-8.") from error
-    files = [path.parent / name for name in recipe.traces.files]
+    files = [file for name in recipe.traces.files for file in _matches(path.parent, name)]
     for pattern in recipe.traces.data:
         if data is None:
             raise UsageError(f"{path} needs --data: the folder that holds {pattern}")
@@ -37,3 +38,8 @@ def read_recipe(path: Path, data: Path | None) -> tuple[list[Path], Settings]:
     if not files:
         raise OutlenError(f"{path} names no traces. List some under [traces], as `files` or `data`.")
     return files, settings
+
+
+def _matches(folder: Path, name: str) -> list[Path]:
+    """A name that matches nothing is kept, so that reading it says which file is missing."""
+    return [folder / found for found in sorted(glob.glob(name, root_dir=folder))] or [folder / name]
