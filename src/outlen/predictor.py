@@ -37,10 +37,12 @@ class Prediction:
     p90_tokens: float  # nine answers in ten are no longer
 
 
-def open_session(graph: bytes, what: str) -> onnxruntime.InferenceSession:
+def open_session(graph: bytes, what: str, *, fixed_shapes: bool = False) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     # A prediction takes less time than waking a thread pool.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
+    # These would keep a memory plan for every prompt size ever seen: tens of MB, and slower than malloc.
+    options.enable_mem_pattern = options.enable_cpu_mem_arena = fixed_shapes
     options.log_severity_level = 4
     try:
         return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
@@ -70,11 +72,12 @@ _ROW_OF_OUTPUTS = struct.Struct("=q5f")
 
 
 class _Bound(threading.local):
-    """Each thread's own input and outputs for lexical19. Making new arrays would be a third of a prediction's time."""
+    """Each thread's own outputs, and input for lexical19. Making new arrays would be up to a third of the time."""
 
-    def __init__(self, session: onnxruntime.InferenceSession) -> None:
+    def __init__(self, session: onnxruntime.InferenceSession, lexical: bool) -> None:
         binding, row, outputs = session.io_binding(), np.zeros(19, np.float32), np.zeros(_ROW_OF_OUTPUTS.size, np.uint8)
-        binding.bind_input("float_input", "cpu", 0, np.float32, (1, 19), row.ctypes.data)
+        if lexical:
+            binding.bind_input("float_input", "cpu", 0, np.float32, (1, 19), row.ctypes.data)
         layout = ((np.int64, (1,), 0), (np.float32, (1, 3), 8), (np.float32, (1,), 20), (np.float32, (1,), 24))
         for name, (dtype, shape, offset) in zip(OUTPUTS, layout, strict=True):
             binding.bind_output(name, "cpu", 0, dtype, shape, outputs.ctypes.data + offset)
@@ -92,10 +95,12 @@ class Model:
         self.variant = variant or self.manifest.default_variant
         check_feature_set(self.manifest, self.variant)
         self._spec = spec = self.manifest.variants[self.variant]
-        self._session = open_session(read_file(self.path, self.manifest, spec.file), str(self.path / spec.file))
+        self._lexical = self.variant == "lexical19"
+        graph = read_file(self.path, self.manifest, spec.file)
+        self._session = open_session(graph, str(self.path / spec.file), fixed_shapes=self._lexical)
         self._llm_scales = {llm_key(name): scale for name, scale in self.manifest.scales.llm.items()}
         try:
-            self._bound = _Bound(self._session) if self.variant == "lexical19" else None
+            self._bound = _Bound(self._session, self._lexical)
             self.predict("")
         except Exception as error:
             raise OutlenError(
@@ -121,16 +126,14 @@ class Model:
                 llm = request.get("model") if llm is None else llm
             request = _prompt_of(request)
 
-        if (bound := self._bound) is None:
-            feed = {"utf8": np.frombuffer(utf8_window(request, self._spec.window), np.uint8)}
-            label, chances, expected, p90 = self._session.run(OUTPUTS, feed)
-            prediction = Prediction(LABELS[label.item()], tuple(chances.tolist()[0]), expected.item(), p90.item())
-        else:
-            binding, row, outputs = bound.buffers
+        binding, row, outputs = self._bound.buffers
+        if self._lexical:
             features.fill(request, row)
-            self._session.run_with_iobinding(binding)
-            found = _ROW_OF_OUTPUTS.unpack(outputs)
-            prediction = Prediction(LABELS[found[0]], found[1:4], found[4], found[5])
+        else:
+            binding.bind_cpu_input("utf8", np.frombuffer(utf8_window(request, self._spec.window), np.uint8))
+        self._session.run_with_iobinding(binding)
+        found = _ROW_OF_OUTPUTS.unpack(outputs)
+        prediction = Prediction(LABELS[found[0]], found[1:4], found[4], found[5])
         if max_tokens is None and llm is None and thinking is None:
             return prediction
         return self._adjusted(prediction, max_tokens, llm, thinking)

@@ -20,7 +20,7 @@ ZOO = Path(__file__).parents[1] / "fixtures/format1/zoo"
 
 def test_it_is_unchanged_and_verifies(cli):
     assert (
-        sha256((ZOO / "index.json").read_bytes()) == "7fc9a4a8d69578e8f4a354361240042e770e0c9e2478b3d3b6ce6da21f95ec54"
+        sha256((ZOO / "index.json").read_bytes()) == "8c76eda143f6f4412c75c29745909828409917d2bf9c261e59c51de0284dfbb6"
     )
     assert [row["model"] for row in cli("zoo", "verify", "--zoo", ZOO, "--json").json["checked"]] == ["kitchen:1"]
     assert "production" in cli("zoo", "list", "--zoo", ZOO).out

@@ -53,7 +53,7 @@ def _paper_trees() -> Callable[[Any], object]:
     classes = classes_of(np.array([trace.output_tokens for trace in traces], float), THRESHOLDS)
     booster = paper_recipe(features.matrix(trace.prompt for trace in traces), classes)
     graph = convert_xgboost(booster, initial_types=[("float_input", FloatTensorType([None, 19]))], target_opset=15)
-    session = open_session(graph.SerializeToString(), "The paper recipe")
+    session = open_session(graph.SerializeToString(), "The paper recipe", fixed_shapes=True)
     outputs = [output.name for output in session.get_outputs()]
     return lambda feed: session.run(outputs, feed)
 

@@ -7,7 +7,7 @@ import numpy as np
 from outlen.training.arrays import Flags, Floats
 from outlen.training.examples import Examples
 from outlen.training.linear import Inputs, Linear, fit_linear
-from outlen.training.reader import VIEWS, Words
+from outlen.training.reader import NO_WORDS, VIEWS
 from outlen.training.scorer import Scorer, merged
 from outlen.training.trees import Forest, TreeSettings, fit_regressor, margins
 
@@ -110,7 +110,7 @@ def _length(inputs: Inputs, examples: Examples, target: Floats) -> Candidate:
     sign = -1 if examples.tau(size, target) < -1.5 / np.sqrt(examples.scored.sum()) else 1
     coefficients = np.zeros(inputs.shape.shape[1])
     coefficients[inputs.length] = sign * 0.1 / max(float(size.std()), 0.1)
-    words = Words(np.zeros(0, np.int64), np.zeros((0, len(VIEWS)), np.float32)) if inputs.terms else None
+    words = NO_WORDS if inputs.terms else None
     views = np.zeros((len(size), len(VIEWS) if inputs.terms else 0))
     fit = Linear(words, coefficients, 0.0, 0.0, views, size * coefficients[inputs.length], np.zeros(len(size)))
     return replace(_from_linear("length", inputs, fit), strength=None)

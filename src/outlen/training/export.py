@@ -12,7 +12,7 @@ from outlen.errors import OutlenError
 from outlen.predictor import OUTPUTS, open_session
 from outlen.training.graph import Graph
 from outlen.training.heads import Heads
-from outlen.training.reader import READER, VIEWS, WINDOW, Words, add_features
+from outlen.training.reader import READER, WINDOW, Words, read
 from outlen.training.scorer import Scorer
 from outlen.training.terms import feed
 from outlen.training.tokens import INPUT
@@ -50,7 +50,7 @@ class Fitted:
 def export(fitted: Fitted, metadata: Mapping[str, str]) -> bytes:
     g, scorer, variant = Graph(), fitted.scorer, VARIANTS[fitted.variant]
     if scorer.words:
-        features = add_features(g, scorer.words, "features")
+        features = read(g, scorer.words).features
     else:
         features = g.op("Log", g.op("Add", variant.inputs[0].name, g.constant(1)), name="features")
     trees = fitted.classifier.after(scorer.trees).add_to(g, features, "trees")
@@ -92,9 +92,7 @@ def read_scorer(graph: bytes) -> Scorer | None:
         return None
     words = None
     if "word_rows" in nodes:
-        table = constants["word_weights"][1:]
-        keys = next(item.ints for item in nodes["word_rows"].attribute if item.name == "keys_int64s")[: len(table)]
-        steps = constants["word_steps"][: len(VIEWS) ** 2].sum(axis=0)
-        words = Words(np.array(keys, np.int64), table * steps)
+        keys = next(item.ints for item in nodes["word_rows"].attribute if item.name == "keys_int64s")
+        words = Words(np.array(keys, np.int64), constants["word_weights"][1:] * constants["word_steps"])
     trees = Forest.of_node(nodes["trees"]).first_target()
     return Scorer(words, constants["score_weights"][:, 0].astype(float), trees)

@@ -38,15 +38,18 @@ class Graph:
         self._nodes.append(helper.make_node(kind, inputs, [name], name=name, domain=domain, **attributes))
         return name
 
-    def cut(self, tensor: str, start: int, end: int = END, axis: int = 0) -> str:
-        """`tensor[start:end]` along one axis."""
-        return self.op("Slice", tensor, self.ints(start), self.ints(end), *([self.ints(axis)] if axis else []))
+    def cut(self, tensor: str, start: int, end: int = END) -> str:
+        return self.op("Slice", tensor, self.ints(start), self.ints(end))
 
-    def look_up(self, keys: str, table: Mapping[int, int], name: str | None = None) -> str:
-        """`table.get(key, 0)` for every element."""
-        table = table or {-1: 0}  # the operator refuses an empty table
+    def halves(self, tensor: str) -> list[str]:
+        names = [f"t{len(self._nodes)}{half}" for half in "ab"]
+        self._nodes.append(helper.make_node("Split", [tensor], names, name=names[0]))
+        return names
+
+    def look_up(self, keys: str, table: Mapping[int, int], default: int = 0, name: str | None = None) -> str:
+        """`table.get(key, default)` for every element."""
         entries = {"keys_int64s": list(table), "values_int64s": list(table.values())}
-        return self.op("LabelEncoder", keys, name=name, default_int64=0, **entries)
+        return self.op("LabelEncoder", keys, name=name, default_int64=default, **entries)
 
     def finish(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], metadata: Mapping[str, str] | None = None

@@ -21,7 +21,7 @@ _TRUST, _TRUST_VARIANCE = 0.9, 0.02  # the prior on the share of a base's score 
 class Inputs:
     """What one variant knows about each example."""
 
-    shape: Floats  # [examples, columns], each as log(1 + x)
+    shape: Floats  # [examples, columns], on a log scale
     length: int  # the column of the prompt's size
     terms: Terms | None = None
     telling: Sequence[int] = ()  # other columns that are known to matter a lot

@@ -19,7 +19,6 @@ from outlen.training.reader import (
     VIEWS,
     WINDOW,
     Words,
-    add_features,
     cues,
     read,
 )
@@ -60,7 +59,7 @@ def feed(prompt: str) -> dict[str, NDArray[np.uint8]]:
 def text_features(words: Words, prompts: Iterable[str]) -> Floats:
     """Exactly what the trees of a model with these word weights get."""
     g = Graph()
-    output = Tensor(add_features(g, words, "features"), "float32", (1, len(FEATURE_NAMES)))
+    output = Tensor(read(g, words).features, "float32", (1, len(FEATURE_NAMES)))
     session = open_session(g.finish([INPUT], [output]), "The feature graph")
     return np.concatenate([session.run(None, feed(prompt))[0] for prompt in prompts])
 
@@ -76,7 +75,7 @@ def read_terms(prompts: Sequence[str], family: Ints, vectors: WordVectors | None
     g = Graph()
     reading = read(g)
     outputs = [
-        Tensor(reading.terms, "int64", (2, "T")),
+        Tensor(reading.terms, "int64", ("terms",)),
         Tensor(reading.attention, "float32", (len(VIEWS), "T")),
         Tensor(reading.gains, "float32", (1, len(VIEWS))),
         Tensor(reading.shape, "float32", (1, len(SHAPE_NAMES))),
@@ -133,9 +132,9 @@ def _members(keys: NDArray[np.int64], has_own: NDArray[np.bool_], vectors: WordV
 
 def _occurrences(runs: list[list[NDArray[np.generic]]], keys: NDArray[np.int64]) -> sparse.csr_array:
     """[prompts, terms * views]: the attention that each term gets."""
-    terms = np.hstack([run[0] for run in runs])
+    terms = np.hstack([run[0].reshape(2, -1) for run in runs])
     attention = np.hstack([np.multiply(run[1], run[2].T) for run in runs])
-    prompt = np.repeat(np.arange(len(runs), dtype=np.int32), [run[0].shape[1] for run in runs])
+    prompt = np.repeat(np.arange(len(runs), dtype=np.int32), [run[1].shape[1] for run in runs])
     at = np.minimum(np.searchsorted(keys, terms), len(keys) - 1)
     kind, view, token = np.nonzero((keys[at] == terms)[:, None] & (attention > 0))
     columns = (at[kind, token] * len(VIEWS) + view).astype(np.int32)

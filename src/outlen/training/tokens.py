@@ -19,13 +19,11 @@ from outlen.zoo.manifest import Tensor
 
 EDGE = 256
 """Bytes read at each end of a prompt. Twice as many add about 0.004 to tau, and a third to the time."""
-STEM = 10
-"""Bytes of a token that count: a whole word in English, and five letters in Russian, which drops the endings."""
 PAIR_FACTOR = 37
 INPUT = Tensor("utf8", "uint8", ("L",))
 
 # Bytes that UTF-8 never uses make the tokens around the text. With enough of them, no tensor is ever empty.
-_BEFORE, _AFTER = tuple(b"   " + b"\xfe" * 6), tuple(b"\xff" * 2)
+_BEFORE, _AFTER = tuple(b" " + b"\xfe" * 6), tuple(b"\xff" * 2)
 LEADING, TRAILING = 6, 1
 """How many tokens stand before and after those of the text."""
 
@@ -51,7 +49,8 @@ def _pair_code(before: int, byte: int, code: _Codes) -> int:
             return code[bytes((before, byte)).decode().lower()[0]]
         return code[before, byte]
     if 97 <= byte <= 122:
-        return code[before, byte] if after_ascii_letter else code[byte] * (1 if after_other_letter else -1)
+        # One byte does not tell Chinese from an accent, so "用python" is two tokens, and so is "résumé".
+        return code[before, byte] if after_ascii_letter else -code[byte]
     if 0xC3 <= byte <= 0xDF or byte == 0xE1:  # leads an accented, Greek, Cyrillic, Arabic or Vietnamese letter
         if byte in (0xD0, 0xD1) and after_other_letter:
             # Otherwise Cyrillic anagrams would share a key. A capital's last byte is folded to the small letter's.
@@ -72,8 +71,8 @@ def _pair_codes() -> NDArray[np.int16]:
 
 
 def token_keys(g: Graph, size: str) -> str:
-    """Add the nodes that turn the input, of `size` bytes, into int64 keys [1, tokens]."""
-    tail_start = g.op("Max", g.op("Sub", size, g.ints(EDGE)), g.ints(EDGE))
+    """Add the nodes that turn the input, of `size` bytes, into int64 keys [tokens]."""
+    tail_start = g.look_up(size, dict.fromkeys(range(2 * EDGE), EDGE), default=-EDGE)
     window = g.op(
         "Concat",
         g.constant(_BEFORE, np.uint8),
@@ -83,33 +82,24 @@ def token_keys(g: Graph, size: str) -> str:
         axis=0,
     )
     text = g.op("Cast", window, to=TensorProto.INT32)
-
-    # After a three-byte character the previous byte is forgotten, so a Latin word after a Chinese one stands alone.
-    leads = np.arange(256)
-    remember = np.where((leads == 0xE0) | ((leads >= 0xE2) & (leads <= 0xEF)), 0, 256)
-    remembered = g.op("GatherElements", g.constant(remember, np.int32), g.cut(text, 0, -3))
-    pairs = g.op("Add", g.op("Mul", g.cut(text, 2, -1), remembered), g.cut(text, 3))
+    pairs = g.op("Add", g.op("Mul", g.cut(text, 0, -1), g.constant(256, np.int32)), g.cut(text, 1))
 
     # The file holds one small table. A runtime works out these two from it once, when it loads.
     codes = g.op("Cast", g.constant(_pair_codes(), np.int16), to=TensorProto.INT64)
     squares, begins = g.op("Mul", codes, codes), g.op("Less", codes, g.ints(0))
     running = g.op("CumSum", g.op("GatherElements", squares, pairs), g.constant(0, np.int64), exclusive=1)
-    sums = g.op("Unsqueeze", running, g.ints(0))
-
-    bounds = g.op("NonZero", g.op("GatherElements", begins, pairs))
-    starts = g.cut(bounds, 0, -1, axis=1)
-    ends = g.op("Min", g.op("Add", starts, g.ints(STEM)), g.cut(bounds, 1, axis=1))
-    return g.op("Sub", g.op("GatherElements", sums, ends, axis=1), g.op("GatherElements", sums, starts, axis=1))
+    sums = g.op("Compress", running, g.op("GatherElements", begins, pairs))
+    return g.op("Sub", g.cut(sums, 1), g.cut(sums, 0, -1))
 
 
 def term_keys(terms: Iterable[str]) -> dict[str, int]:
     """The key of each term: a token, or the last two tokens of a longer text as a pair."""
     g = Graph()
     keys = token_keys(g, g.op("Shape", INPUT.name))
-    session = open_session(g.finish([INPUT], [Tensor(keys, "int64", (1, "T"))]), "The tokenizer")
+    session = open_session(g.finish([INPUT], [Tensor(keys, "int64", ("T",))]), "The tokenizer")
     found = {}
     for term in terms:
-        tokens = session.run(None, {INPUT.name: np.frombuffer(term.encode(), np.uint8)})[0][0].tolist()
+        tokens = session.run(None, {INPUT.name: np.frombuffer(term.encode(), np.uint8)})[0].tolist()
         tokens = tokens[LEADING:-TRAILING] or tokens[LEADING - 1 : LEADING]  # "" names the start of the text
         found[term] = tokens[0] if len(tokens) == 1 else tokens[-2] * PAIR_FACTOR + tokens[-1]
     return found
