@@ -179,8 +179,8 @@ def experiment(args):
         if HASHES not in model.manifest.files:
             note(f"Warning: the {name} predictor does not list its training prompts, so none can be ruled out.")
     burst = choose_burst(held_out(list(read_traces(args.traces)), models.values()), args.burst, args.seed)
-    if seconds := sum(trace.latency_ms or 0 for trace in burst) / 1000:
-        note(f"At the recorded speed and lengths, this takes {seconds * args.runs * len(CONDITIONS) / 60:.0f} minutes.")
+    tokens = sum(trace.output_tokens for trace in burst) * args.runs * len(CONDITIONS)
+    note(f"At the recorded lengths this generates {tokens:,} tokens: {tokens / 40 / 60:.0f} minutes at 40 a second.")
     settings = ("burst", "max_tokens", "slots", "ageing", "gap", "seed")
     result = {
         "complete": False,

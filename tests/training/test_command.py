@@ -147,3 +147,20 @@ def test_a_recipe_learns_from_estimates_but_never_scores_them(cli, tmp_path, no_
     assert cli("train", "--recipe", recipe).code == 2
     recipe.write_text(RECIPE + "trails = 3")
     assert "no setting 'trails'" in cli("train", "--recipe", recipe, "--data", tmp_path).err
+
+
+def test_an_atypical_source_does_not_set_an_llms_factor(cli, tmp_path, no_extras):
+    rows = []
+    for source, count, factor in (("chat", 60, 2), ("puzzles", 240, 0.5)):
+        for row in traffic(count, count, source=source):
+            rows += [row | {"model": "a"}, row | {"model": "b", "output_tokens": round(factor * row["output_tokens"])}]
+    save(tmp_path / "traces.jsonl", rows)
+
+    def ratio(setting):
+        recipe = tmp_path / "recipe.toml"
+        recipe.write_text(f"traces.files = ['traces.jsonl']\n[settings]\nbase = 'none'\ntrials = 0\n{setting}")
+        scales = cli("train", "--recipe", recipe, "--json").json["scales"]["llm"]
+        return scales["b"] / scales["a"]
+
+    assert ratio("") < 0.8
+    assert 1.6 < ratio("atypical_sources = ['puzzles']") < 2

@@ -24,6 +24,7 @@ class Examples:
     weight: Floats
     fold: Ints
     scored: Flags  # False where a score would flatter: the base was trained on it, or its label is an estimate
+    atypical: Flags  # of a source that says little about how verbose an LLM usually is
     by_source: bool = False  # each fold is a source, and tau is the mean within them
 
     @property
@@ -60,4 +61,5 @@ def arrange(traces: Sequence[Trace], family: Ints, scored: Flags, settings: Sett
     weight = answers / (0.3 + 0.7 * answers) * [settings.source_weights.get(source, 1.0) for source in sources]
     fold = source_folds(family, scored, sources) if settings.leave_sources_out else folds(family, scored, settings.seed)
     prompts = [traces[row].prompt for row in first]
-    return Examples(traces, of_row, prompts, family, weight, fold, scored, settings.leave_sources_out)
+    atypical = np.array([source in settings.atypical_sources for source in sources], bool)
+    return Examples(traces, of_row, prompts, family, weight, fold, scored, atypical, settings.leave_sources_out)

@@ -17,6 +17,7 @@ from outlen.zoo.manifest import Scales
 _FLOOR = 5  # tokens; on a log scale, the difference between 1 and 5 would otherwise dominate
 _CEILING = 200_000  # tokens; a count above this is a logging error, and would swamp every mean
 _DRAWS = 8
+_ATYPICAL = 0.02  # the weight of such a row: enough to place an LLM that has answered nothing else
 _FEWEST_ROWS, _MOST_LLMS = 5, 100
 
 
@@ -66,7 +67,8 @@ def make_labels(examples: Examples, inputs: Inputs, seed: int) -> Labels:
     # A request that leaves thinking unset gets no factor, so the LLMs' factors carry what is usual.
     usual = offsets[1][switches.index(None)] if None in switches else np.log(np.exp(offsets[1][switch]).mean())
     thinking = {value: round(float(np.exp(offsets[1][at] - usual)), 4) for at, value in enumerate(switches)}
-    named = {name: round(float(np.exp(offsets[0][at] + usual - typical)), 4) for at, name in enumerate(llms) if name}
+    of_llms = np.exp(offsets[0] + usual - typical + _in_typical_sources(logs - offset, llm, examples))
+    named = {name: round(float(of_llms[at]), 4) for at, name in enumerate(llms) if name}
     scales = Scales(llm=named, thinking_on=thinking.get(True, 1.0), thinking_off=thinking.get(False, 1.0))
     return Labels(target, lengths / scale, scales)
 
@@ -110,6 +112,18 @@ def _effects(residual: Floats, examples: Examples, factors: list[Ints]) -> tuple
             offsets[at] = np.bincount(codes, left) / counts[at]
             left -= offsets[at][codes]
     return left + offsets[-1][examples.of_row], offsets[:-1]
+
+
+def _in_typical_sources(levelled: Floats, llm: Ints, examples: Examples) -> Floats:
+    """How far each LLM's log lengths still lie from the others' on the same prompts, in the typical sources.
+
+    The labels are levelled over all sources, but a published factor should suit ordinary traffic.
+    """
+    if not examples.atypical.any():
+        return np.zeros(llm.max() + 1)
+    weight = np.where(examples.atypical[examples.of_row], _ATYPICAL, 1.0)
+    apart = levelled - examples.mean(levelled)[examples.of_row]
+    return np.asarray(np.bincount(llm, weight * apart) / (np.bincount(llm, weight) + 2))
 
 
 def _beyond(bound: Floats, mean: Floats, spread: float, rng: np.random.Generator) -> Floats:

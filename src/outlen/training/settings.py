@@ -27,6 +27,7 @@ class Settings:
     # Only a recipe sets the rest.
     held_out: float = 0.15
     source_weights: Mapping[str, float] = field(default_factory=dict)
+    atypical_sources: tuple[str, ...] = ()
     encoder: str | None = None
     wrapped_prompts: int = 0
     limited_prompts: int = 0
