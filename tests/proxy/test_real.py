@@ -1,5 +1,6 @@
 """The proxy between the official clients and real servers."""
 
+import os
 import subprocess
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
@@ -109,6 +110,29 @@ def test_a_stream_that_the_client_closes(proxy, client):
         assert len(list(islice(stream, 3))) == 3
     (trace,) = proxy.traces(1)
     assert trace["status"] == "cancelled" and 0 < trace["output_tokens"] < 500
+
+
+@pytest.mark.parametrize("command", ["serve", "collect-traces"])
+def test_the_ollama_command_again_and_again(command, tmp_path):
+    with Running(command, "--backend", setting("OUTLEN_TEST_OLLAMA")) as proxy:
+
+        def ollama(*args):
+            env = os.environ | {"OLLAMA_HOST": proxy.url, "HOME": str(tmp_path)}
+            program = [setting("OUTLEN_TEST_OLLAMA_BIN"), *args]
+            return subprocess.check_output(program, env=env, stdin=subprocess.DEVNULL, text=True, timeout=120)
+
+        # A copy with a cap, since a model this small may never stop.
+        short = {"model": f"brief-{proxy.port}", "from": "smol", "parameters": {"num_predict": CAP, "temperature": 0}}
+        assert b"success" in proxy.send("/api/create", short).answer().body
+        try:
+            for _ in range(3):
+                assert "smol:latest" in ollama("list")
+                assert "architecture" in ollama("show", "smol")
+                assert ollama("run", short["model"], STORY).strip()
+        finally:
+            ollama("rm", short["model"])
+        proxy.terminate()
+        assert proxy.result()["ok"] == 3
 
 
 @contextmanager

@@ -483,3 +483,12 @@ def test_wrong_usage(cli, backend, args, words):
 def test_a_port_in_use(cli, proxy, backend):
     result = cli("collect-traces", "--backend", backend.url, "--listen", proxy.port)
     assert result.code == 1 and "the port is in use" in result.err
+
+
+@pytest.mark.parametrize(("method", "status"), [("HEAD", 200), ("OPTIONS", 204), ("GET", 304)])
+def test_any_number_of_replies_with_no_body_pass(tmp_path, method, status):
+    with recording(tmp_path) as (proxy, backend):
+        for _ in range(4):
+            pending = proxy.send("/page", method=method)
+            backend.next().reply(b"", status, {"Content-Length": "0"})
+            assert pending.answer().status == status

@@ -68,8 +68,9 @@ async def chunks_of(upstream: aiohttp.ClientResponse, first: bytes = b"") -> Asy
     """With the backend's own boundaries: some clients parse each chunk as one object."""
     if first:
         yield first
-    async for chunk, _ in upstream.content.iter_chunks():
-        if chunk:
+    # Not iter_chunks(): replies with no body share one reader, whose iterator ends only once in a process.
+    while not upstream.content.at_eof():
+        if chunk := (await upstream.content.readchunk())[0]:
             yield chunk
 
 
