@@ -1,0 +1,16 @@
+"""A program written against a release keeps working: what was released may only be added to."""
+
+from pathlib import Path
+
+from support.surface import surface
+
+RELEASED = set((Path(__file__).parent / "fixtures" / "surface-821c0a9.txt").read_text().splitlines())
+
+
+def test_nothing_released_is_gone_or_newly_required(tmp_path):
+    present = surface(tmp_path)
+    required = {line for line in present | RELEASED if line.startswith("required ")}
+    assert sorted(RELEASED - required - present) == []
+    callables = {line.split(" ", 1)[1].replace(" ", ".") for line in RELEASED if line.startswith("command ")}
+    callables |= {line.split()[1] for line in RELEASED if line.startswith("python ")}
+    assert sorted(line for line in required - RELEASED if line.split()[1] in callables) == []
