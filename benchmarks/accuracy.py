@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from scipy.stats import kendalltau
 
 import outlen
+from outlen.common.home import bundled
 from outlen.evaluation.metrics import known_classes, pair_accuracy
-from outlen.home import bundled
 from outlen.traces.read import read_traces
 from outlen.traces.record import Trace
 from outlen.traces.store import TraceWriter

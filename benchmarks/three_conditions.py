@@ -33,11 +33,11 @@ from outlen.backends.discover import discover
 from outlen.backends.retries import RETRIES, warm_up
 from outlen.bench.load import Phase, fire, make_request
 from outlen.bench.load_report import describe_inputs, describe_phase, describe_setup
-from outlen.classes import LABELS, THRESHOLDS, class_of
 from outlen.cli.common import note
+from outlen.common.classes import LABELS, THRESHOLDS, class_of
+from outlen.common.home import bundled
 from outlen.errors import OutlenError
-from outlen.evaluation.policy import DEFAULT_AGEING
-from outlen.home import bundled
+from outlen.scheduling.policy import DEFAULT_AGEING
 from outlen.traces.read import PromptRow, read_traces
 from outlen.traces.record import prompt_key
 from outlen.zoo.manifest import HASHES

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from outlen.cli.evaluate import print_blocks
 from outlen.errors import OutlenError
-from outlen.evaluation import tables
-from outlen.evaluation.admission import simulate_kv
-from outlen.evaluation.arrivals import read_arrivals
-from outlen.evaluation.policy import DEFAULT_AGEING
-from outlen.evaluation.scored import open_model, score_traces
-from outlen.evaluation.simulate import Scenario, simulate
+from outlen.evaluation.predictions import open_model, predict_traces
+from outlen.reporting import tables
+from outlen.scheduling.policy import DEFAULT_AGEING
+from outlen.simulation.arrivals import read_arrivals
+from outlen.simulation.kv_rules import simulate_kv
+from outlen.simulation.simulate import Scenario, simulate
 from outlen.traces.read import read_traces
 
 
@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--variant")
     parser.add_argument("--seeds", type=int, default=40, help="for Poisson arrivals (default: 40)")
     args = parser.parse_args()
-    scored = score_traces(
+    scored = predict_traces(
         open_model(args.model, args.variant), list(read_traces(args.data / "suites/chat/test.jsonl.gz"))
     )
 

@@ -15,15 +15,15 @@ os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
 if TYPE_CHECKING:
     from outlen import features, hints
-    from outlen.following import follow
-    from outlen.predictor import Model, Prediction, load
+    from outlen.inference.following import follow
+    from outlen.inference.model import Model, Prediction, load
     from outlen.training import train
 
 _HOMES = {
-    "Model": "predictor",
-    "Prediction": "predictor",
-    "load": "predictor",
-    "follow": "following",
+    "Model": "inference.model",
+    "Prediction": "inference.model",
+    "load": "inference.model",
+    "follow": "inference.following",
     "train": "training",
 }
 

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outlen.backends import dialects, framing
-from outlen.backends.protocols import (
+from outlen.backends.replies import ReplyParser, make_trace
+from outlen.request.protocols import (
     MESSAGES,
     OLLAMA_CHAT,
     OLLAMA_GENERATE,
@@ -19,7 +20,6 @@ from outlen.backends.protocols import (
     protocol_for,
     request_fields,
 )
-from outlen.backends.replies import ReplyParser, make_trace
 from outlen.traces.record import from_dict
 from outlen.traces.store import encode
 from support.backends import CAPTURES, read_rows

@@ -9,9 +9,9 @@ from scipy.stats import kendalltau
 from xgboost import XGBClassifier
 
 from outlen import features
-from outlen.classes import class_of
+from outlen.common.classes import class_of
 from outlen.evaluation import evaluate as evaluation
-from outlen.evaluation.scored import open_model, score_traces
+from outlen.evaluation.predictions import open_model, predict_traces
 from outlen.evaluation.verdict import judge
 from outlen.traces.record import Trace
 from outlen.zoo.manifest import Data, Scales
@@ -23,7 +23,7 @@ from support.toy import toy_version
 def evaluate(tmp_path):
     def run(traces, **toy):
         folder = toy_version(tmp_path / f"toy{len(list(tmp_path.iterdir()))}", **toy)
-        return evaluation.evaluate(score_traces(open_model(str(folder)), traces), resamples=60)
+        return evaluation.evaluate(predict_traces(open_model(str(folder)), traces), resamples=60)
 
     return run
 
@@ -123,7 +123,7 @@ def test_a_stock_phrase_does_not_chain_conversations():
 
 
 def test_a_sure_but_tiny_gain_is_not_better_than_prompt_length(tmp_path):
-    scored = score_traces(open_model(str(toy_version(tmp_path / "toy"))), toy_traces())
+    scored = predict_traces(open_model(str(toy_version(tmp_path / "toy"))), toy_traces())
     result = evaluation.evaluate(scored)
     for gain, better in ((0.005, False), (0.05, True)):
         result["metrics"]["tau_gain"], result["metrics"]["intervals"]["tau_gain"] = gain, (gain / 2, gain * 2)
@@ -174,7 +174,7 @@ def test_a_zipmap_with_a_fixed_batch_is_understood(tmp_path):
         """p = Constant<value = float[1, 3] {0.125, 0.25, 0.625}>()
         output_probability = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1, 2]>(p)""",
     )
-    scored = score_traces(open_model(str(file)), toy_traces(2))
+    scored = predict_traces(open_model(str(file)), toy_traces(2))
     assert (scored.key.tolist(), scored.labels.tolist()) == ([0.625] * 2, [2] * 2)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from outlen.classes import LABELS
+from outlen.common.classes import LABELS
 from support import real
 from support.features import ROOT
 from support.toy import toy_version

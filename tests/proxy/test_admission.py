@@ -9,18 +9,18 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from outlen.backends.protocols import OLLAMA_CHAT, OPENAI_CHAT
 from outlen.backends.replies import Reply
-from outlen.evaluation.policy import DEFAULT_AGEING
 from outlen.proxy import replicas
 from outlen.proxy.admission import Admission, Ticket
 from outlen.proxy.call import Call
 from outlen.proxy.forward import Proxy
 from outlen.proxy.guard import host_guard
 from outlen.proxy.notices import Notices
-from outlen.proxy.rates import MAX_LLMS, Rates, Speed
 from outlen.proxy.replicas import Pool, Replica
-from outlen.proxy.scheduler import Scheduler, Settings
+from outlen.proxy.scheduler import Scheduler, ServeOptions
+from outlen.request.protocols import OLLAMA_CHAT, OPENAI_CHAT
+from outlen.scheduling.policy import DEFAULT_AGEING
+from outlen.scheduling.rates import MAX_LLMS, Rates, Speed
 from support.proxy import Backend, Pending, chat
 
 NOTICES = Notices(print, print)
@@ -98,8 +98,8 @@ def test_the_queue_is_ranked_again_when_speeds_are_learnt():
     rates = Rates()
 
     def learn(_):
-        rates.learn("a", finished(output_tokens=1000, generation_ms=100_000), 0, swapped=False)
-        rates.learn("b", finished(output_tokens=1000, generation_ms=1000), 0, swapped=False)
+        rates.learn("a", finished(output_tokens=1000, generation_ms=100_000).timing(0), swapped=False)
+        rates.learn("b", finished(output_tokens=1000, generation_ms=1000).timing(0), swapped=False)
 
     replica = Replica("http://127.0.0.1", loaded={"a", "b"})
     assert served([ticket(100), ticket(500, "b")], replica, rates=rates, meanwhile=learn) == [1, 0]
@@ -131,30 +131,32 @@ def test_a_request_goes_to_the_replica_that_has_its_model_or_to_an_idle_empty_on
 def test_rates_come_from_the_servers_timings_or_the_proxys(call):
     rates = Rates()
     for _ in range(5):
-        rates.learn("a", call, 0, swapped=False)
+        rates.learn("a", call.timing(0), swapped=False)
     assert rates.speed("a").prefill_tokens_per_s == pytest.approx(2000, 0.03)
     assert rates.speed("a").output_tokens_per_s == rates.speed("unseen").output_tokens_per_s == pytest.approx(100, 0.01)
 
 
 def test_an_untimed_whole_reply_still_teaches_its_duration():
     rates = Rates()
-    rates.learn("a", finished(OPENAI_CHAT, False, first_output=2.0, ended=2.0, output_tokens=400), 1000, swapped=False)
+    rates.learn(
+        "a", finished(OPENAI_CHAT, False, first_output=2.0, ended=2.0, output_tokens=400).timing(1000), swapped=False
+    )
     assert rates.speed("a").seconds(1000, 400) == pytest.approx(2, 0.1)
 
 
 def test_only_a_real_load_teaches_the_load_time_and_a_failure_teaches_nothing():
     rates = Rates()
-    rates.learn("a", finished(status="cancelled", output_tokens=500, generation_ms=1), 0, swapped=False)
+    rates.learn("a", finished(status="cancelled", output_tokens=500, generation_ms=1).timing(0), swapped=False)
     assert rates.speed("a") == Speed()
-    rates.learn("a", finished(output_tokens=5, generation_ms=100, load_ms=20_000), 0, swapped=True)
-    rates.learn("a", finished(output_tokens=5, generation_ms=100, load_ms=100), 0, swapped=False)
+    rates.learn("a", finished(output_tokens=5, generation_ms=100, load_ms=20_000).timing(0), swapped=True)
+    rates.learn("a", finished(output_tokens=5, generation_ms=100, load_ms=100).timing(0), swapped=False)
     assert rates.speed("a").load_s == pytest.approx(20, 0.1)
 
 
 def test_model_names_from_clients_cannot_grow_the_rates():
     rates = Rates()
     for number in range(MAX_LLMS * 2):
-        rates.learn(str(number), finished(output_tokens=5, generation_ms=100), 0, swapped=False)
+        rates.learn(str(number), finished(output_tokens=5, generation_ms=100).timing(0), swapped=False)
     assert len(rates.known()) == MAX_LLMS
 
 
@@ -169,7 +171,7 @@ def test_a_request_survives_a_failing_predictor_and_a_hung_replica(monkeypatch):
     async def main(hung, healthy):
         pool = Pool([Replica(hung.url), Replica(healthy.url)], NOTICES)
         gate = Scheduler(
-            pool, follower=follower, settings=Settings(1, 0, 0, False, 600), notices=NOTICES, recorder=None
+            pool, follower=follower, settings=ServeOptions(1, 0, 0, False, 600), notices=NOTICES, recorder=None
         )
         runner = web.ServerRunner(web.Server(Proxy(gate, host_guard("127.0.0.1"), NOTICES, None).handle))
         await runner.setup()

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outlen.errors import OutlenError
+from outlen.request.messages import conversation_fields
 from outlen.traces import store
 from outlen.traces.formats import chats
-from outlen.traces.messages import conversation_fields
 from outlen.traces.read import ReadReport, read_prompts, read_traces
 from outlen.traces.record import from_dict
 from support.traces import (

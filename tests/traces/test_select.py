@@ -1,6 +1,6 @@
 import pytest
 
-from outlen.classes import ENOUGH_PROMPTS, MIN_PROMPTS
+from outlen.common.classes import ENOUGH_PROMPTS, MIN_PROMPTS
 from outlen.errors import OutlenError, UsageError
 from outlen.traces.record import Trace
 from outlen.traces.select import select_traces

@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
+from outlen.common import limits
 from outlen.errors import UsageError
-from outlen.traces import limits
 from outlen.traces import prune as pruning
 from outlen.traces.prune import parse_age, prune
 from outlen.traces.read import ReadReport, read_traces

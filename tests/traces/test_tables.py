@@ -6,8 +6,8 @@ import json
 import pandas as pd
 import pytest
 
+from outlen.common import limits
 from outlen.errors import OutlenError
-from outlen.traces import limits
 from outlen.traces.formats import source
 from outlen.traces.read import read_prompts, read_traces
 from support.traces import jsonl, pairs, read, save

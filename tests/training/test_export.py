@@ -7,9 +7,9 @@ import onnx
 import pytest
 
 import outlen
-from outlen.home import bundled
+from outlen.common.home import bundled
+from outlen.graph.reader import MOST_TERMS, VIEWS, Words, quantised
 from outlen.training import export
-from outlen.training.reader import MOST_TERMS, VIEWS, Words, quantised
 from outlen.training.trees import Forest, TreeSettings, fit_classifier, fit_regressor
 from support import real
 from support.training import traffic

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import outlen
-from outlen.classes import LABELS
+from outlen.common.classes import LABELS
 from outlen.zoo.version import sha256
 from support.training import save, traffic
 from support.zoo import faulty_web

@@ -1,1 +1,1 @@
-"""Wire protocols of LLM servers, and the replay client."""
+"""Wire protocols' replies, and the client."""

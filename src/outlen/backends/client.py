@@ -12,9 +12,9 @@ import aiohttp
 
 import outlen
 from outlen.backends.address import Address
-from outlen.backends.protocols import Protocol
 from outlen.backends.replies import Reply, ReplyParser
-from outlen.traces.jsontext import loads
+from outlen.common.jsontext import loads
+from outlen.request.protocols import Protocol
 from outlen.traces.record import now
 
 CONNECT_TIMEOUT_S = 10

@@ -9,9 +9,9 @@ import aiohttp
 
 from outlen.backends.address import Address
 from outlen.backends.client import describe_failure, json_object, read_some
-from outlen.backends.protocols import OLLAMA_CHAT, OPENAI_CHAT, Protocol
 from outlen.errors import OutlenError, UsageError
-from outlen.traces.messages import content_text
+from outlen.request.messages import content_text
+from outlen.request.protocols import OLLAMA_CHAT, OPENAI_CHAT, Protocol
 
 _PROBE_TIMEOUT_S = 20
 _LOADING_WAIT_S = 120

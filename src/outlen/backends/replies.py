@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from outlen.backends.dialects import Tally, read_event
 from outlen.backends.framing import DONE, MAX_EVENT_BYTES, Framer
-from outlen.backends.protocols import Protocol, is_streamed, request_fields
+from outlen.request.protocols import Protocol, is_streamed, request_fields
 from outlen.traces.kinds import kind_of
 from outlen.traces.record import Trace
 

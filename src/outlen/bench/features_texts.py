@@ -1,6 +1,6 @@
 """Model-written pieces of text, from which `outlen bench features` joins its built-in prompts."""
 
-from outlen.home import bundled
+from outlen.common.home import bundled
 from outlen.traces.read import read_prompts
 
 _CODE = """\

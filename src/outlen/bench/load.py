@@ -14,10 +14,10 @@ import aiohttp
 from outlen.backends.address import Address
 from outlen.backends.client import Exchange, open_session, send
 from outlen.backends.discover import Backend, discover
-from outlen.backends.replay import row_messages
 from outlen.backends.retries import RETRIES, Notify, check_fatal, warm_up
 from outlen.errors import OutlenError
-from outlen.traces.messages import content_text
+from outlen.replay.jobs import row_messages
+from outlen.request.messages import content_text
 from outlen.traces.read import PromptRow
 
 BURST_GAP_S = 0.002  # enough for requests to leave in order

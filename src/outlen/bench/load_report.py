@@ -14,10 +14,10 @@ from urllib.parse import urlsplit
 
 import outlen
 from outlen.backends.discover import Backend
-from outlen.backends.replay import row_messages
 from outlen.bench.load import Plan, Record, Run
-from outlen.classes import LABELS, THRESHOLDS, class_of
-from outlen.traces.messages import conversation_fields
+from outlen.common.classes import LABELS, THRESHOLDS, class_of
+from outlen.replay.jobs import row_messages
+from outlen.request.messages import conversation_fields
 from outlen.traces.read import PromptRow
 from outlen.traces.record import now
 

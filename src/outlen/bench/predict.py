@@ -13,12 +13,12 @@ from onnxmltools.convert.common.data_types import FloatTensorType
 from outlen import features
 from outlen.bench.features import sized_prompts
 from outlen.bench.features_texts import built_in
-from outlen.classes import THRESHOLDS
-from outlen.home import bundled
-from outlen.predictor import Model, open_session
+from outlen.common.classes import THRESHOLDS
+from outlen.common.home import bundled
+from outlen.inference.model import Model, onnx_session
 from outlen.traces.read import read_traces
 from outlen.training.heads import classes_of
-from outlen.training.scores import paper_recipe
+from outlen.training.held_out import paper_recipe
 from outlen.zoo.resolve import Found
 
 KIB, MB = 1024, 1_000_000
@@ -53,7 +53,7 @@ def _paper_trees() -> Callable[[Any], object]:
     classes = classes_of(np.array([trace.output_tokens for trace in traces], float), THRESHOLDS)
     booster = paper_recipe(features.matrix(trace.prompt for trace in traces), classes)
     graph = convert_xgboost(booster, initial_types=[("float_input", FloatTensorType([None, 19]))], target_opset=15)
-    session = open_session(graph.SerializeToString(), "The paper recipe", fixed_shapes=True)
+    session = onnx_session(graph.SerializeToString(), "The paper recipe", fixed_shapes=True)
     outputs = [output.name for output in session.get_outputs()]
     return lambda feed: session.run(outputs, feed)
 

@@ -11,8 +11,8 @@ import typer
 from outlen.cli.collect import BackendUrl, Llm, Timeout, finite, progress, read_rows
 from outlen.cli.common import Json, note, out, print_json, printable, warn
 from outlen.cli.traces import reads_prompts
+from outlen.common.home import home, private_dir
 from outlen.errors import OutlenError, UsageError, needs_extra
-from outlen.home import home, private_dir
 from outlen.traces.options import ReadOptions
 
 Prompts = Annotated[str, typer.Option(metavar="FILE|PACK", help="Text lines, CSV, JSONL, or a bundled pack.")]

@@ -12,12 +12,12 @@ import typer
 
 from outlen.cli.common import Json, err, note, out, print_json, printable, warn
 from outlen.cli.traces import reads_prompts
+from outlen.common.home import check_name
 from outlen.errors import OutlenError, UsageError, needs_extra
-from outlen.home import check_name
 from outlen.traces.options import ReadOptions
 
 if TYPE_CHECKING:
-    from outlen.backends.collect import Outcome, Settings
+    from outlen.replay.collect import Outcome, ReplayOptions
     from outlen.traces.read import PromptRow
 
 
@@ -116,8 +116,8 @@ def collect_traces(
         return
 
     with needs_extra("collect"):
-        from outlen.backends.collect import Settings
-    from outlen.backends.prompts import pack_file
+        from outlen.replay.collect import ReplayOptions
+    from outlen.replay.prompts import pack_file
     from outlen.traces.store import check_target, default_file, domain_files
 
     domain = domain or (prompts if pack_file(prompts) else "general")
@@ -125,7 +125,7 @@ def collect_traces(
         check_target(out_file)
         if out_file.exists() and Path(prompts).exists() and out_file.samefile(prompts):
             raise UsageError("--out and --prompts are the same file. Give the traces a file of their own.")
-    settings = Settings(
+    settings = ReplayOptions(
         domain=domain,
         out=out_file or default_file(domain),
         earlier=[out_file] if out_file else domain_files(domain),
@@ -143,7 +143,7 @@ def collect_traces(
 
 
 def read_rows(prompts: str, options: ReadOptions) -> "list[PromptRow]":
-    from outlen.backends.prompts import load_prompts
+    from outlen.replay.prompts import load_prompts
     from outlen.traces.read import ReadReport
 
     report = ReadReport()
@@ -154,11 +154,11 @@ def read_rows(prompts: str, options: ReadOptions) -> "list[PromptRow]":
             note(line)
 
 
-def _replay(backend: str, rows: "list[PromptRow]", settings: "Settings", train: str, as_json: bool) -> None:
+def _replay(backend: str, rows: "list[PromptRow]", settings: "ReplayOptions", train: str, as_json: bool) -> None:
     import asyncio
 
     from outlen.backends.address import parse_address
-    from outlen.backends.collect import Outcome, collect
+    from outlen.replay.collect import Outcome, collect
 
     address, outcome = parse_address(backend), Outcome()
     try:

@@ -11,8 +11,8 @@ from outlen.errors import UsageError, needs_extra
 from outlen.traces.options import ReadOptions
 
 if TYPE_CHECKING:
-    from outlen.evaluation.scored import Scored
-    from outlen.evaluation.tables import Table
+    from outlen.evaluation.predictions import Predictions
+    from outlen.reporting.tables import Table
 
 AnyModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A version's folder, name, name:3, name@alias or a bare .onnx file.")
@@ -37,8 +37,8 @@ def load_scored(
     variant: str | None,
     zoo: str | None,
     keep_trained: bool,
-) -> "Scored":
-    from outlen.evaluation.scored import open_model, score_traces
+) -> "Predictions":
+    from outlen.evaluation.predictions import open_model, predict_traces
     from outlen.traces.select import select_traces
 
     if not files and not domain:
@@ -49,9 +49,11 @@ def load_scored(
     selection = select_traces(files, domain, where or (), options)
     for line in selection.notes:
         note(line)
-    scored = score_traces(opened, selection.traces, keep_trained)
-    note(f"Using {scored.about['model']} ({scored.about['variant']}) on {scored.about['rows']:,} traces.")
-    return scored
+    predictions = predict_traces(opened, selection.traces, keep_trained)
+    note(
+        f"Using {predictions.about['model']} ({predictions.about['variant']}) on {predictions.about['rows']:,} traces."
+    )
+    return predictions
 
 
 def print_blocks(*blocks: "Table | list[str]") -> None:
@@ -98,8 +100,8 @@ def evaluate(
       outlen evaluate recipes@production last-week.jsonl --report report.html
       outlen evaluate predictor.onnx traces.jsonl --where kind=chat
     """
-    from outlen.evaluation import tables
     from outlen.evaluation.evaluate import evaluate as run
+    from outlen.reporting import tables
 
     if show_prompts and not report:
         raise UsageError("--show-prompts applies to the report. Add --report FILE.html.")
@@ -112,11 +114,11 @@ def evaluate(
                 f"--report {report} exists and is not an HTML file. Name the page to write, as in report.html."
             )
         with needs_extra("evaluate"):
-            from outlen.evaluation.report import write_report
-    scored = load_scored(
+            from outlen.reporting.report import write_report
+    predictions = load_scored(
         model, files, domain=domain, where=where, options=options, variant=variant, zoo=zoo, keep_trained=keep_trained
     )
-    result = run(scored, seed)
+    result = run(predictions, seed)
     for line in result["notes"]:
         note(line)
     if as_json:
@@ -127,7 +129,7 @@ def evaluate(
             tables.metrics_table(result), *confusion, *tables.breakdown_tables(result), result["verdict"]["lines"]
         )
     if report:
-        note(f"Wrote {write_report(report, scored, result, show_prompts)}")
+        note(f"Wrote {write_report(report, predictions, result, show_prompts)}")
 
 
 def register(app: typer.Typer, bench: typer.Typer) -> None:

@@ -37,7 +37,7 @@ def predict(
       outlen predict general "Plan a week of dinners"
       outlen predict recipes@production --input prompts.txt --json
     """
-    from outlen.predictor import load
+    from outlen.inference.model import load
 
     if (text is None) == (path is None):
         raise UsageError('Give either a prompt or --input FILE. For example: outlen predict general "What is a roux?"')

@@ -14,10 +14,10 @@ import typer
 
 from outlen.cli.common import Json, Zoo, note, print_json, printable, warn
 from outlen.cli.traces import Where, reads_traces
+from outlen.common.home import check_name, home
 from outlen.errors import OutlenError, UsageError, needs_extra
-from outlen.home import check_name, home
 from outlen.traces.options import ReadOptions
-from outlen.tracking_uri import artifact_root, local_uri
+from outlen.tracking.uri import artifact_root, local_uri
 from outlen.zoo import publish as publishing
 from outlen.zoo.card import baseline_warning
 from outlen.zoo.index import Ref
@@ -27,7 +27,7 @@ from outlen.zoo.store import WritableStore
 from outlen.zoo.version import read_manifest
 
 if TYPE_CHECKING:
-    from outlen.releasing import Comparison
+    from outlen.release.promotion import Comparison
 
 LATENCY_BUDGET_MS = 1.0
 
@@ -56,7 +56,7 @@ def publish(
       outlen publish run
       outlen publish run --zoo s3://models/outlen --name menus --register
     """
-    from outlen.following import load_checked
+    from outlen.inference.following import load_checked
 
     if register:
         _need_mlflow()
@@ -133,13 +133,13 @@ def promote(
       outlen zoo promote recipes:4 production --traces last-week.jsonl
       outlen zoo promote recipes:3 production
     """
-    from outlen import releasing
+    from outlen.release import promotion
     from outlen.traces.select import select_traces
 
     check_name(alias, "alias")
     if not traces and any(value is not None for value in (variant, tolerance, latency_budget_ms, where or None)):
         raise UsageError("--variant, --tolerance, --latency-budget-ms and --where apply to a comparison. Add --traces.")
-    store, candidate = releasing.find_candidate(model, zoo)
+    store, candidate = promotion.find_candidate(model, zoo)
     ref = Ref(candidate.manifest.name, candidate.manifest.version)
     mirrored = _should_mirror(store, ref.name, alias, register)
     gate = None
@@ -148,9 +148,9 @@ def promote(
         for line in selection.notes:
             note(line)
         budget = LATENCY_BUDGET_MS if latency_budget_ms is None else latency_budget_ms
-        gate = releasing.Gate(selection.traces, budget, variant, tolerance or 0.0)
+        gate = promotion.Gate(selection.traces, budget, variant, tolerance or 0.0)
 
-    result = releasing.promote(store, candidate, alias, gate, force)
+    result = promotion.promote(store, candidate, alias, gate, force)
     if result.comparison and not as_json:
         print(_describe(result.comparison))
     for warning in result.warnings + [f"Forced: {text}" for text in result.objections if result.promoted]:
@@ -194,7 +194,7 @@ def _zoo_flag(zoo: str | None) -> str:
 
 def _need_mlflow() -> None:
     with needs_extra("train"):
-        import outlen.registry  # noqa: F401
+        import outlen.tracking.registry  # noqa: F401
 
 
 def _should_mirror(store: WritableStore, name: str, alias: str, register: bool | None) -> bool:
@@ -203,7 +203,7 @@ def _should_mirror(store: WritableStore, name: str, alias: str, register: bool |
         return False
     try:
         _need_mlflow()
-        from outlen import registry
+        from outlen.tracking import registry
 
         known = registry.is_registered(name)
     except OutlenError as error:
@@ -221,7 +221,7 @@ def _should_mirror(store: WritableStore, name: str, alias: str, register: bool |
 
 
 def _register(store: WritableStore, ref: Ref, done: str) -> dict[str, object]:
-    from outlen import registry
+    from outlen.tracking import registry
 
     try:
         registered = registry.register(resolve_in(store, ref))

@@ -13,9 +13,9 @@ import typer
 from outlen.cli import common
 from outlen.cli.collect import finite
 from outlen.cli.common import Json, VariantName, Zoo, note, print_json, printable, warn
+from outlen.common.home import check_name
 from outlen.errors import UsageError, needs_extra
-from outlen.evaluation.policy import DEFAULT_AGEING
-from outlen.home import check_name
+from outlen.scheduling.policy import DEFAULT_AGEING
 
 if TYPE_CHECKING:
     from outlen.proxy.notices import Notices
@@ -75,10 +75,10 @@ def serve(
       outlen serve --backend http://localhost:8081 http://localhost:8082 --slots 4 --model recipes@production
     """
     with needs_extra("serve"):
-        from outlen.following import follow
+        from outlen.inference.following import follow
         from outlen.proxy import running
         from outlen.proxy.notices import Notices
-        from outlen.proxy.scheduler import Scheduler, Settings
+        from outlen.proxy.scheduler import Scheduler, ServeOptions
 
     # An option takes one value, so the rest of `--backend URL URL` arrives as arguments.
     if stray := [argument for argument in context.args if ":" not in argument]:
@@ -92,7 +92,7 @@ def serve(
         order = "arrival order (--shadow)" if shadow else f"shortest first, with ageing {ageing:g}"
         note(f"Predicting with {follower.model.found.describe()} ({follower.model.variant}); serving in {order}.")
         recorder = _recorder(record, domain, redact, retain, notices) if recording else None
-        settings = Settings(slots=slots, max_queue=max_queue, ageing=ageing, shadow=shadow, stall_s=stall_timeout)
+        settings = ServeOptions(slots=slots, max_queue=max_queue, ageing=ageing, shadow=shadow, stall_s=stall_timeout)
         gate = partial(Scheduler, follower=follower, settings=settings, notices=notices, recorder=recorder)
         ended = running.run(route, notices, recorder, gate)
     _report(ended, recorder, record, domain, as_json)

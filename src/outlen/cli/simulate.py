@@ -72,11 +72,11 @@ def simulate(
       outlen simulate general traces.jsonl --arrivals times.csv --load 0.7 --replicas 2
       outlen simulate general traces.jsonl --kv-tokens 32768
     """
-    from outlen.evaluation import tables
-    from outlen.evaluation.admission import simulate_kv
-    from outlen.evaluation.arrivals import read_arrivals
-    from outlen.evaluation.simulate import Scenario
-    from outlen.evaluation.simulate import simulate as run
+    from outlen.reporting import tables
+    from outlen.simulation.arrivals import read_arrivals
+    from outlen.simulation.kv_rules import simulate_kv
+    from outlen.simulation.simulate import Scenario
+    from outlen.simulation.simulate import simulate as run
 
     _check_range("--load", load, 0.001, 100, "0.8 keeps the slots busy 80% of the time")
     _check_range("--ageing", ageing, 0, 1e6, "0 is off, and 1 is close to first come first served")
@@ -115,10 +115,14 @@ def simulate(
         seeds=seeds,
         seed=seed,
     )
-    scored = load_scored(
+    predictions = load_scored(
         model, files, domain=domain, where=where, options=options, variant=variant, zoo=zoo, keep_trained=keep_trained
     )
-    result = simulate_kv(scored, kv_tokens, max_tokens, requests, seeds, seed) if kv_tokens else run(scored, scenario)
+    result = (
+        simulate_kv(predictions, kv_tokens, max_tokens, requests, seeds, seed)
+        if kv_tokens
+        else run(predictions, scenario)
+    )
     for line in result["notes"]:
         note(line)
     if as_json:

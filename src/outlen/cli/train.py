@@ -11,12 +11,12 @@ import msgspec
 import typer
 from rich.table import Table
 
-from outlen.classes import LABELS, Thresholds
 from outlen.cli.common import Json, Zoo, err, note, out, print_json, printable, warn
 from outlen.cli.traces import Files, Where, reads_traces
+from outlen.common.classes import LABELS, Thresholds
 from outlen.errors import UsageError, needs_extra
 from outlen.traces.options import ReadOptions
-from outlen.training.settings import TRIALS, Run, Settings
+from outlen.training.settings import TRIALS, Run, TrainOptions
 from outlen.zoo import card
 from outlen.zoo.manifest import Manifest
 
@@ -65,7 +65,7 @@ def train(
 
     if (recipe and files) or (data and not recipe):
         raise UsageError("Give trace files, or else --recipe with its --data, but not parts of both.")
-    files, settings = read_recipe(recipe, data) if recipe else (files or [], Settings())
+    files, settings = read_recipe(recipe, data) if recipe else (files or [], TrainOptions())
     given: dict[str, Any] = {"domain": domain, "base": base, "trials": trials, "seed": seed, "zoo": zoo}
     given |= {"storage": storage, "study": study, "thresholds": _thresholds(thresholds)}
     settings = dataclasses.replace(settings, **{name: value for name, value in given.items() if value is not None})

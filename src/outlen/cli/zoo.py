@@ -11,11 +11,11 @@ from typing import Annotated
 import msgspec
 import typer
 
-from outlen.classes import THRESHOLDS
 from outlen.cli import release
 from outlen.cli.common import Json, ModelRef, Zoo, note, print_json, printable, warn
+from outlen.common.classes import THRESHOLDS
 from outlen.errors import OutlenError
-from outlen.zoo import card, copies, survey
+from outlen.zoo import card, extract, survey
 from outlen.zoo.resolve import Found, resolve
 
 EXPORTED = "predictor.onnx"
@@ -134,7 +134,7 @@ def pull(
     """
     found = _find(model, zoo)
     folder = (out or found.path).expanduser().absolute()
-    copies.pull(found, folder)
+    extract.pull(found, folder)
     if as_json:
         print_json(_about(found) | {"path": folder})
     else:
@@ -155,7 +155,7 @@ def verify(
       outlen zoo verify
       outlen zoo verify recipes:3 --zoo s3://models/outlen
     """
-    from outlen.following import load_checked
+    from outlen.inference.following import load_checked
 
     verdicts = []
     for verdict in survey.verify(model, zoo, load_checked):
@@ -186,13 +186,13 @@ def export(
     \b
       outlen zoo export general --out model/predictor.onnx
     """
-    from outlen.following import load_checked
+    from outlen.inference.following import load_checked
 
     found = _find(model, zoo)
     load_checked(found, variant)
     file = Path(out).expanduser().absolute()
     file = file / EXPORTED if file.is_dir() or out.endswith(("/", os.sep)) else file
-    copies.export(found, variant, file)
+    extract.export(found, variant, file)
     if variant == "lexical19" and (thresholds := found.manifest.thresholds) != THRESHOLDS:
         warn(f"This model's class thresholds are {thresholds} tokens, and Clairvoyant assumes {THRESHOLDS}.")
     if as_json:

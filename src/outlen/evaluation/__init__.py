@@ -1,1 +1,1 @@
-"""Metrics, baselines, queue simulation and the report."""
+"""Metrics, baselines and verdicts."""

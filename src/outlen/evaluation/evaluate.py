@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from outlen.classes import LABELS, MIN_PROMPTS
+from outlen.common.classes import LABELS, MIN_PROMPTS
 from outlen.evaluation.metrics import RESAMPLES, Ints, bootstrap, calibration, known_classes, score
-from outlen.evaluation.scored import Scored
+from outlen.evaluation.predictions import Predictions
 from outlen.evaluation.verdict import judge
 from outlen.traces.record import Trace, prompt_key
 
@@ -20,33 +20,34 @@ _IN_TOKENS = ("mae_tokens", "median_error_tokens", "bias_tokens")
 _WITH_INTERVAL = (*_ORDERING, *_IN_TOKENS, "balanced_accuracy", "p90_coverage", "length_ratio")
 
 
-def evaluate(scored: Scored, seed: int = 0, resamples: int = RESAMPLES) -> dict[str, Any]:
+def evaluate(predictions: Predictions, seed: int = 0, resamples: int = RESAMPLES) -> dict[str, Any]:
     """The result of `outlen evaluate --json`."""
 
     def measure(rows: Ints) -> dict[str, float | None]:
-        own, baseline = _score(scored, rows, calibrate=False), _prompt_length(scored, rows)
+        own, baseline = _score(predictions, rows, calibrate=False), _prompt_length(predictions, rows)
         # A baseline with no order to offer is as good as a coin.
         gain = None if own["tau"] is None else own["tau"] - (baseline["tau"] or 0.0)
         found = {name: own[name] for name in _WITH_INTERVAL}
         return found | {"tau_gain": gain} | {f"baseline_{name}": baseline[name] for name in _ORDERING}
 
-    rows, groups = np.arange(len(scored.traces)), linked_groups(scored.traces)
+    rows, groups = np.arange(len(predictions.traces)), linked_groups(predictions.traces)
     intervals = bootstrap(measure, len(rows), groups, seed, resamples)
     baseline_intervals = {name: intervals.pop(f"baseline_{name}") for name in _ORDERING}
-    classes = known_classes(scored.actual, scored.censored, scored.thresholds)
+    classes = known_classes(predictions.actual, predictions.censored, predictions.thresholds)
     known = classes >= 0
     result = {
-        **scored.about,
+        **predictions.about,
         "groups": len(set(groups)),
-        "metrics": _score(scored, rows) | {"tau_gain": measure(rows)["tau_gain"], "intervals": intervals},
-        "baselines": {"prompt_length": _prompt_length(scored, rows) | {"intervals": baseline_intervals}},
+        "metrics": _score(predictions, rows) | {"tau_gain": measure(rows)["tau_gain"], "intervals": intervals},
+        "baselines": {"prompt_length": _prompt_length(predictions, rows) | {"intervals": baseline_intervals}},
         "calibration": {
-            label: calibration(scored.probabilities[known, c], classes[known] == c) for c, label in enumerate(LABELS)
+            label: calibration(predictions.probabilities[known, c], classes[known] == c)
+            for c, label in enumerate(LABELS)
         },
-        "breakdown": {name: part for name, field in BREAKDOWNS.items() if (part := _breakdown(scored, field))},
-        "notes": list(scored.notes),
+        "breakdown": {name: part for name, field in BREAKDOWNS.items() if (part := _breakdown(predictions, field))},
+        "notes": list(predictions.notes),
     }
-    return result | {"verdict": judge(result, scored)}
+    return result | {"verdict": judge(result, predictions)}
 
 
 def linked_groups(traces: Sequence[Trace]) -> list[Hashable]:
@@ -74,35 +75,37 @@ def linked_groups(traces: Sequence[Trace]) -> list[Hashable]:
     return [root(trace.group or key) for trace, key in zip(traces, keys, strict=True)]
 
 
-def _score(scored: Scored, rows: Ints, calibrate: bool = True) -> dict[str, Any]:
-    actual, cut = scored.actual[rows], scored.censored[rows]
+def _score(predictions: Predictions, rows: Ints, calibrate: bool = True) -> dict[str, Any]:
+    actual, cut = predictions.actual[rows], predictions.censored[rows]
     found = score(
         actual,
-        scored.key[rows],
+        predictions.key[rows],
         censored=cut,
-        probabilities=scored.probabilities[rows] if calibrate else None,
-        labels=scored.labels[rows],
-        p90=None if scored.p90 is None else scored.p90[rows],
-        thresholds=scored.thresholds,
+        probabilities=predictions.probabilities[rows] if calibrate else None,
+        labels=predictions.labels[rows],
+        p90=None if predictions.p90 is None else predictions.p90[rows],
+        thresholds=predictions.thresholds,
     )
-    if scored.expected is None:
+    if predictions.expected is None:
         return found | dict.fromkeys((*_IN_TOKENS, "length_ratio"))
     # A cut-off answer can show that a prediction was too low, never that it was too high.
-    expected = scored.expected[rows]
+    expected = predictions.expected[rows]
     total = np.where(cut, np.maximum(actual, expected), actual).sum()
     return found | {"length_ratio": float(total / expected.sum()) if expected.sum() > 0 else None}
 
 
-def _prompt_length(scored: Scored, rows: Ints) -> dict[str, Any]:
-    cut = scored.censored[rows]
-    found = score(scored.actual[rows], scored.prompt_bytes[rows], censored=cut, thresholds=scored.thresholds)
+def _prompt_length(predictions: Predictions, rows: Ints) -> dict[str, Any]:
+    cut = predictions.censored[rows]
+    found = score(
+        predictions.actual[rows], predictions.prompt_bytes[rows], censored=cut, thresholds=predictions.thresholds
+    )
     return {name: found[name] for name in _ORDERING}
 
 
-def _breakdown(scored: Scored, field: str) -> dict[str, Any] | None:
+def _breakdown(predictions: Predictions, field: str) -> dict[str, Any] | None:
     """Scores for each value of a field, largest first. Values with too few rows to score are only counted."""
     members: dict[str | None, list[int]] = {}
-    for row, trace in enumerate(scored.traces):
+    for row, trace in enumerate(predictions.traces):
         members.setdefault(getattr(trace, field) or None, []).append(row)
     if set(members) == {None}:
         return None
@@ -110,14 +113,14 @@ def _breakdown(scored: Scored, field: str) -> dict[str, Any] | None:
     for name, numbers in sorted(members.items(), key=lambda item: -len(item[1])):
         if len(numbers) >= MIN_PROMPTS:
             rows = np.array(numbers)
-            own = _score(scored, rows, calibrate=False)
+            own = _score(predictions, rows, calibrate=False)
             parts.append(
-                {"name": name, "rows": len(rows), "mean_tokens": float(scored.actual[rows].mean())}
+                {"name": name, "rows": len(rows), "mean_tokens": float(predictions.actual[rows].mean())}
                 | {metric: own[metric] for metric in _WITH_INTERVAL}
-                | {"prompt_length_tau": _prompt_length(scored, rows)["tau"]}
+                | {"prompt_length_tau": _prompt_length(predictions, rows)["tau"]}
             )
     # Where the answers vary and the predictions don't, the order is a coin's.
-    varied = [part for part in parts if np.ptp(scored.actual[members[part["name"]]])]
+    varied = [part for part in parts if np.ptp(predictions.actual[members[part["name"]]])]
     within = {
         f"within_{metric}": float(np.mean([part[metric] or 0.0 for part in varied])) if varied else None
         for metric in ("tau", "prompt_length_tau")
@@ -125,5 +128,5 @@ def _breakdown(scored: Scored, field: str) -> dict[str, Any] | None:
     return {
         "values": len(members),
         "parts": parts,
-        "unscored_rows": len(scored.traces) - sum(p["rows"] for p in parts),
+        "unscored_rows": len(predictions.traces) - sum(p["rows"] for p in parts),
     } | within

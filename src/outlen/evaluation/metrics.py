@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from outlen.classes import LABELS, THRESHOLDS, Thresholds
+from outlen.common.classes import LABELS, THRESHOLDS, Thresholds
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from outlen.classes import ENOUGH_PROMPTS, MIN_PROMPTS
-from outlen.evaluation.scored import Scored
+from outlen.common.classes import ENOUGH_PROMPTS, MIN_PROMPTS
+from outlen.evaluation.predictions import Predictions
 
 TAU_GAIN = 0.02
 TAU_DROP = 0.05
@@ -22,7 +22,7 @@ MIXTURE_GAP = 0.1
 _PLURALS = {"llm": "LLMs", "source": "sources", "kind": "kinds"}
 
 
-def judge(result: dict[str, Any], scored: Scored) -> dict[str, Any]:
+def judge(result: dict[str, Any], predictions: Predictions) -> dict[str, Any]:
     groups = result["groups"]
     if groups < MIN_PROMPTS:
         line = (
@@ -31,9 +31,9 @@ def judge(result: dict[str, Any], scored: Scored) -> dict[str, Any]:
         )
         return {"better_than_prompt_length": None, "drifted": None, "retrain": None, "lines": [line]}
     better, first = _against_prompt_length(result)
-    worse, changed = _degradation(result["metrics"], scored), _traffic_changes(result, scored)
+    worse, changed = _degradation(result["metrics"], predictions), _traffic_changes(result, predictions)
     drifted: bool | None = bool(worse or changed)
-    if scored.manifest is None:
+    if predictions.manifest is None:
         drifted, second = None, " ".join(["Drift is unknown: a bare file has no manifest to compare with.", *worse])
     else:
         second = (
@@ -75,9 +75,9 @@ def _against_prompt_length(result: dict[str, Any]) -> tuple[bool | None, str]:
     return False, f"Not better than {rival}: {figures}"
 
 
-def _degradation(metrics: dict[str, Any], scored: Scored) -> list[str]:
+def _degradation(metrics: dict[str, Any], predictions: Predictions) -> list[str]:
     """Ways in which the predictions are worse than promised."""
-    promised = scored.manifest.metrics.get(scored.about["variant"], {}) if scored.manifest else {}
+    promised = predictions.manifest.metrics.get(predictions.about["variant"], {}) if predictions.manifest else {}
     intervals, found = metrics["intervals"], []
     if (before := promised.get("tau")) is not None and intervals["tau"]:
         # Both figures are estimates, so their errors add.
@@ -90,17 +90,20 @@ def _degradation(metrics: dict[str, Any], scored: Scored) -> list[str]:
             found.append(f"Answers are {ratio:.2f} times as long as predicted.")
     if interval := intervals["p90_coverage"]:
         # Under a tight cap, only the answers that p90 missed are decidable, which says nothing about the model.
-        decidable = scored.p90 is not None and (scored.censored & (scored.actual <= scored.p90)).mean() < 0.25
+        decidable = (
+            predictions.p90 is not None
+            and (predictions.censored & (predictions.actual <= predictions.p90)).mean() < 0.25
+        )
         if decidable and metrics["p90_coverage"] < 0.9 - COVERAGE_DROP and interval[1] < 0.85:
             found.append(f"p90_tokens covers only {metrics['p90_coverage']:.0%} of answers.")
     return found
 
 
-def _traffic_changes(result: dict[str, Any], scored: Scored) -> list[str]:
+def _traffic_changes(result: dict[str, Any], predictions: Predictions) -> list[str]:
     """Ways in which the traffic is unlike the training data. The model may cope with them."""
-    if scored.manifest is None:
+    if predictions.manifest is None:
         return []
-    data, found = scored.manifest.data, []
+    data, found = predictions.manifest.data, []
     counts = np.array(result["metrics"]["class_rows"])
     if sum(data.class_shares) and counts.sum() >= 0.9 * result["rows"]:
         shares = counts / counts.sum()
@@ -109,7 +112,7 @@ def _traffic_changes(result: dict[str, Any], scored: Scored) -> list[str]:
             found.append(f"The short/medium/long mix went from {then}% to {now}%.")
     before = data.median_prompt_bytes
     margin = min(0.5, 1 / math.sqrt(result["groups"]))  # a 95% interval of the median
-    low, median, high = np.quantile(scored.prompt_bytes, [0.5 - margin, 0.5, 0.5 + margin])
+    low, median, high = np.quantile(predictions.prompt_bytes, [0.5 - margin, 0.5, 0.5 + margin])
     if before and not low <= before <= high and not 1 / PROMPT_FACTOR <= median / before <= PROMPT_FACTOR:
         found.append(f"The median prompt went from {before:,.0f} to {median:,.0f} bytes.")
     return found

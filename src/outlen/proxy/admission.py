@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from outlen.evaluation.policy import Queue
-from outlen.proxy.rates import Rates, Speed
 from outlen.proxy.replicas import Pool, Replica
+from outlen.scheduling.policy import Queue
+from outlen.scheduling.rates import Rates, Speed
 
 
 @dataclass(eq=False)

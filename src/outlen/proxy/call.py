@@ -4,8 +4,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from outlen.backends.protocols import Protocol
 from outlen.backends.replies import Reply, ReplyParser
+from outlen.request.protocols import Protocol, is_streamed
+from outlen.scheduling.rates import Timing
 from outlen.traces.record import now
 
 
@@ -46,3 +47,14 @@ class Call:
             self.ended = time.monotonic()
             parser, self._parser = self._parser or ReplyParser(self.protocol), None
             self.reply = parser.finish(cancelled=cancelled, error=error)
+
+    def timing(self, context_tokens: float) -> Timing | None:
+        """None unless it ended with a whole answer. `context_tokens` stands in for a count that the server left out."""
+        reply = self.reply
+        if reply.status != "ok" or not reply.output_tokens or self.sent is None or self.ended is None:
+            return None
+        # A tool call can come in one piece at the end, which says nothing of when the prefill ended.
+        streamed = is_streamed(self.protocol, self.request or {}) and reply.finish_reason != "tool_calls"
+        first = self.first_output - self.sent if streamed and self.first_output is not None else None
+        parts = ((ms or 0) / 1000 for ms in (reply.prefill_ms, reply.generation_ms, reply.load_ms))
+        return Timing(reply.prompt_tokens or context_tokens, reply.output_tokens, self.ended - self.sent, first, *parts)

@@ -5,8 +5,8 @@ import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 
+from outlen.request.messages import last_user_text
 from outlen.traces.kinds import kind_of
-from outlen.traces.messages import last_user_text
 
 CHAT_ID_HEADER = "X-OpenWebUI-Chat-Id"
 Turn = tuple[str, str]  # role, text

@@ -20,7 +20,7 @@ BROKEN = (aiohttp.ClientError, TimeoutError)
 
 
 @dataclass(frozen=True)
-class Errand:
+class Outgoing:
     request: web.BaseRequest
     call: Call
     path: str
@@ -35,17 +35,17 @@ class Answer:
     added_usage: bool = False  # whether it holds a usage chunk that only we asked for
 
 
-async def dispatch(gate: Gate, errand: Errand, notices: Notices) -> Answer:
+async def dispatch(gate: Gate, outgoing: Outgoing, notices: Notices) -> Answer:
     pool, why = gate.pool, ""
     # One try more than there are replicas, since a retry can land on the same one just after it has come back.
     for tries_left in reversed(range(len(pool.replicas) + 1)):
-        replica = await gate.admit(errand.call)
-        errand.call.sent = time.monotonic()
+        replica = await gate.admit(outgoing.call)
+        outgoing.call.sent = time.monotonic()
         deadline = asyncio.timeout(None)  # set only if the replica is found to hang
         try:
             async with deadline:
                 replica.unanswered.add(deadline)
-                answer = await _ask(pool, replica, errand, notices)
+                answer = await _ask(pool, replica, outgoing, notices)
         except BROKEN as failure:
             why = describe_failure(failure)
             pool.mark_down(replica, why)
@@ -68,11 +68,11 @@ def unreachable(replica: Replica, why: str) -> Refusal:
     return Refusal(502, "backend_unreachable", f"outlen got no answer from {replica.url}: {why}. Is it running?")
 
 
-async def _ask(pool: Pool, replica: Replica, errand: Errand, notices: Notices) -> Answer:
-    call, counted = errand.call, None
+async def _ask(pool: Pool, replica: Replica, outgoing: Outgoing, notices: Notices) -> Answer:
+    call, counted = outgoing.call, None
     if call.request and call.protocol.dialect == "openai" and replica.wants_usage:
-        counted = with_usage(errand.body, call.request)
-    upstream = await _post(pool, replica, errand, counted or errand.body)
+        counted = with_usage(outgoing.body, call.request)
+    upstream = await _post(pool, replica, outgoing, counted or outgoing.body)
     suspect = counted is not None and upstream.status in (400, 422)
     first = b""
     try:
@@ -84,7 +84,7 @@ async def _ask(pool: Pool, replica: Replica, errand: Errand, notices: Notices) -
         raise
     if suspect and (b"stream_options" in first or b"include_usage" in first):
         upstream.close()
-        upstream = await _post(pool, replica, errand, errand.body)
+        upstream = await _post(pool, replica, outgoing, outgoing.body)
         if upstream.ok:
             replica.takes_usage = False
             notices.warn("usage", f"{replica.url} refuses include_usage, so its streamed counts are estimates.")
@@ -92,15 +92,15 @@ async def _ask(pool: Pool, replica: Replica, errand: Errand, notices: Notices) -
     return Answer(replica, upstream, first, added_usage=counted is not None)
 
 
-async def _post(pool: Pool, replica: Replica, errand: Errand, body: bytes) -> aiohttp.ClientResponse:
-    headers = headers_for(errand.request, replica)
+async def _post(pool: Pool, replica: Replica, outgoing: Outgoing, body: bytes) -> aiohttp.ClientResponse:
+    headers = headers_for(outgoing.request, replica)
     headers["Accept-Encoding"] = "identity"  # a compressed reply could be neither read nor filtered
     headers["Content-Length"] = str(len(body))
 
     async def send(session: aiohttp.ClientSession) -> aiohttp.ClientResponse:
         # aiohttp writes a file in pieces, and bytes all at once, which would stall every other stream.
         data = body if len(body) < 2**20 else io.BytesIO(body)
-        upstream = await session.post(replica.target(errand.path), headers=headers, data=data, allow_redirects=False)
+        upstream = await session.post(replica.target(outgoing.path), headers=headers, data=data, allow_redirects=False)
         replica.notice(upstream.headers)
         return upstream
 

@@ -8,17 +8,17 @@ import aiohttp
 from aiohttp import web
 
 from outlen.backends.client import describe_failure
-from outlen.backends.protocols import Protocol, protocol_for
+from outlen.common.jsontext import TooDeep, loads
 from outlen.proxy.call import Call
 from outlen.proxy.conversations import CHAT_ID_HEADER
-from outlen.proxy.dispatch import BROKEN, Answer, Errand, dispatch, unreachable
+from outlen.proxy.dispatch import BROKEN, Answer, Outgoing, dispatch, unreachable
 from outlen.proxy.gate import Gate
 from outlen.proxy.guard import HostGuard, refusal
 from outlen.proxy.notices import Notices
 from outlen.proxy.recorder import Recorder, safe_error
 from outlen.proxy.relay import Refusal, headers_for, invite_body, read_body, relay, relay_websocket
 from outlen.proxy.replicas import Replica
-from outlen.traces.jsontext import TooDeep, loads
+from outlen.request.protocols import Protocol, protocol_for
 
 _CREDENTIALS = ("Authorization", "X-Api-Key", "Api-Key", "Cookie")
 
@@ -107,7 +107,7 @@ class Proxy:
             return await self._pass(request, self._pool.usable(), path, raw)  # loads or unloads a model
         call = Call(protocol, parsed, len(raw), request.headers.get(CHAT_ID_HEADER), _secrets(request))
         try:
-            answer = await dispatch(self._gate, Errand(request, call, path, raw), self._notices)
+            answer = await dispatch(self._gate, Outgoing(request, call, path, raw), self._notices)
             return await self._deliver(request, call, answer)
         except Refusal as refused:
             call.finish(error=f"HTTP {refused.status}: {refused}")

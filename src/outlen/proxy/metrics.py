@@ -14,9 +14,9 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from outlen.backends.replies import Reply
-from outlen.classes import LABELS, class_of
-from outlen.following import Follower
-from outlen.predictor import Prediction
+from outlen.common.classes import LABELS, class_of
+from outlen.inference.following import Follower
+from outlen.inference.model import Prediction
 from outlen.proxy.admission import Admission
 from outlen.proxy.recorder import Recorder
 from outlen.proxy.replicas import Pool

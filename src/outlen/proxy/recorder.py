@@ -9,12 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from outlen.backends.protocols import RESPONSES, request_messages
 from outlen.backends.replies import make_trace
 from outlen.errors import OutlenError
 from outlen.proxy.call import Call
 from outlen.proxy.conversations import Conversations
 from outlen.proxy.notices import Notices
+from outlen.request.protocols import RESPONSES, request_messages
 from outlen.traces.prune import prune
 from outlen.traces.record import Trace
 from outlen.traces.redact import redact

@@ -7,9 +7,9 @@ import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from outlen.common.limits import MAX_RECORD
 from outlen.proxy.replicas import Replica
 from outlen.proxy.usage import UsageHider
-from outlen.traces.limits import MAX_RECORD
 
 MAX_REQUEST_BYTES = MAX_RECORD
 _HOP_BY_HOP = frozenset(

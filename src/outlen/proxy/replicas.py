@@ -86,7 +86,7 @@ async def _refuse_redirect(_session: object, _context: object, hop: aiohttp.Trac
     raise aiohttp.WSServerHandshakeError(hop.response.request_info, (), status=hop.response.status)
 
 
-def open_session(*, reuse: bool) -> aiohttp.ClientSession:
+def _backend_session(*, reuse: bool) -> aiohttp.ClientSession:
     """A client that adds nothing, decodes nothing and remembers no cookie."""
     # Idle connections are dropped before the 5 s after which llama-server and vLLM drop them.
     pool: dict[str, Any] = {"keepalive_timeout": 3} if reuse else {"force_close": True}
@@ -109,8 +109,8 @@ class Pool:
 
     def __init__(self, replicas: Sequence[Replica], notices: Notices) -> None:
         self.replicas, self._notices = replicas, notices
-        self.session = open_session(reuse=True)
-        self.fresh_session = open_session(reuse=False)  # for a request that could not be sent twice
+        self.session = _backend_session(reuse=True)
+        self.fresh_session = _backend_session(reuse=False)  # for a request that could not be sent twice
 
     async def close(self) -> None:
         await self.session.close()

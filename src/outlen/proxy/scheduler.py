@@ -10,26 +10,26 @@ from typing import Any
 
 from aiohttp import web
 
-from outlen.backends.protocols import protocol_for, request_fields
-from outlen.following import Follower
-from outlen.predictor import Model, Prediction
+from outlen.common.jsontext import dumps
+from outlen.inference.following import Follower
+from outlen.inference.model import Model, Prediction
 from outlen.proxy.admission import Admission, Ticket
 from outlen.proxy.call import Call
 from outlen.proxy.gate import Gate
 from outlen.proxy.metrics import CONTENT_TYPE, Metrics
 from outlen.proxy.notices import Notices
-from outlen.proxy.rates import Rates, context_tokens
 from outlen.proxy.recorder import Recorder
 from outlen.proxy.relay import Refusal
 from outlen.proxy.replicas import PROBE_EVERY_S, Pool, Replica, llm_key
-from outlen.traces.jsontext import dumps
+from outlen.request.protocols import protocol_for, request_fields
+from outlen.scheduling.rates import Rates, context_tokens
 
 _REPLICA_ROUTE = re.compile(r"/outlen/replicas/([0-9]{1,6})(/.*)")
 _TYPICAL_TOKENS = 300.0
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServeOptions:
     slots: int
     max_queue: int
     ageing: float
@@ -41,7 +41,7 @@ class Scheduler(Gate):
     queues = True
 
     def __init__(
-        self, pool: Pool, *, follower: Follower, settings: Settings, notices: Notices, recorder: Recorder | None
+        self, pool: Pool, *, follower: Follower, settings: ServeOptions, notices: Notices, recorder: Recorder | None
     ) -> None:
         super().__init__(pool)
         self._follower, self._settings, self._notices = follower, settings, notices
@@ -83,7 +83,7 @@ class Scheduler(Gate):
         ticket, prediction = self._admitted.pop(call)
         call.queued_s = ticket.waited_s
         try:
-            self._rates.learn(ticket.llm, call, ticket.context_tokens, swapped=ticket.swapped)
+            self._rates.learn(ticket.llm, call.timing(ticket.context_tokens), swapped=ticket.swapped)
         finally:
             self._admission.release(ticket)
         self._metrics.requests.labels(call.reply.status).inc()

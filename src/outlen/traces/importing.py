@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
+from outlen.common.home import check_name, domain_dir, private_dir
 from outlen.errors import OutlenError, UsageError
-from outlen.home import check_name, domain_dir, private_dir
 from outlen.traces import store
 from outlen.traces.formats import Unusable, spreadsheet
 from outlen.traces.read import Paths, ReadOptions, ReadReport, list_files, read_traces, traces_by_file

@@ -12,8 +12,8 @@ from typing import IO
 
 import msgspec
 
+from outlen.common.home import domain_dir
 from outlen.errors import OutlenError, UsageError
-from outlen.home import domain_dir
 from outlen.traces.read import list_files
 from outlen.traces.record import Trace
 from outlen.traces.select import collected_domains

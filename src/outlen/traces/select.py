@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from outlen.common.home import bundled, check_name, home, is_name
 from outlen.errors import OutlenError, UsageError
-from outlen.home import bundled, check_name, home, is_name
 from outlen.traces.read import Paths, ReadOptions, ReadReport, list_files, read_traces
 from outlen.traces.record import FIELDS, Trace
 from outlen.traces.report import plural

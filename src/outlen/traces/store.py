@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
+from outlen.common import limits
+from outlen.common.home import domain_dir, private_dir
+from outlen.common.jsontext import dumps
 from outlen.errors import UsageError
-from outlen.home import domain_dir, private_dir
-from outlen.traces import limits
-from outlen.traces.jsontext import dumps
 from outlen.traces.record import Trace, to_dict
 
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -26,7 +26,7 @@ if sys.platform == "win32":
             yield
 
 else:
-    from outlen.locks import flocked
+    from outlen.common.locks import flocked
 
     @contextmanager
     def locked(path: Path) -> Iterator[None]:

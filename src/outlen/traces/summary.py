@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
-from outlen.classes import ENOUGH_PROMPTS, LABELS, MIN_PROMPTS, RARE_CLASS, THRESHOLDS, class_of
+from outlen.common.classes import ENOUGH_PROMPTS, LABELS, MIN_PROMPTS, RARE_CLASS, THRESHOLDS, class_of
 from outlen.traces.record import Trace, prompt_key
 from outlen.traces.report import plural
 

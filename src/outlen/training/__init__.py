@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from outlen.classes import THRESHOLDS, Thresholds
+from outlen.common.classes import THRESHOLDS, Thresholds
 from outlen.errors import needs_extra
 from outlen.traces.select import select_traces
-from outlen.training.settings import TRIALS, Run, Settings
+from outlen.training.settings import TRIALS, Run, TrainOptions
 
 _Path = str | os.PathLike[str]
 
@@ -30,7 +30,7 @@ def train(
 
     The result has `.path` and `.manifest`, and can be given to `outlen.load`.
     """
-    settings = Settings(
+    settings = TrainOptions(
         domain=domain,
         base=None if base is None else os.fspath(base),
         trials=trials,

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outlen.common.home import bundled
 from outlen.errors import OutlenError
-from outlen.home import bundled
-from outlen.predictor import prompt_hashes
+from outlen.inference.model import prompt_hashes
 from outlen.training.arrays import Flags, Ints
 from outlen.training.export import VARIANTS, read_scorer
 from outlen.training.scorer import Scorer
-from outlen.training.settings import GENERAL, Settings
+from outlen.training.settings import GENERAL, TrainOptions
 from outlen.zoo.resolve import Found, resolve
 from outlen.zoo.version import read_file
 
@@ -35,7 +35,7 @@ def find_general(zoo: str | None) -> Found | None:
     return None
 
 
-def open_base(settings: Settings) -> Base | None:
+def open_base(settings: TrainOptions) -> Base | None:
     if settings.base is None or settings.base.lower() == "none":
         return None
     found = (settings.base == GENERAL and find_general(settings.zoo)) or resolve(settings.base, settings.zoo)

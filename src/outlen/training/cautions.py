@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from outlen.classes import ENOUGH_PROMPTS, LABELS, MIN_PROMPTS, RARE_CLASS, THRESHOLDS, Thresholds
+from outlen.common.classes import ENOUGH_PROMPTS, LABELS, MIN_PROMPTS, RARE_CLASS, THRESHOLDS, Thresholds
 from outlen.errors import OutlenError
 from outlen.evaluation.metrics import known_classes
 from outlen.traces.record import Trace

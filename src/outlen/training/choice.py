@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from outlen.graph.reader import NO_WORDS, VIEWS
 from outlen.training.arrays import Flags, Floats
 from outlen.training.examples import Examples
 from outlen.training.linear import Inputs, Linear, fit_linear
-from outlen.training.reader import NO_WORDS, VIEWS
 from outlen.training.scorer import Scorer, merged
 from outlen.training.trees import Forest, TreeSettings, fit_regressor, margins
 
@@ -25,7 +25,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Contest:
+class CrossValidation:
     """One variant's candidates, before any new trees."""
 
     examples: Examples
@@ -71,7 +71,9 @@ class Contest:
         return winner, taus
 
 
-def open_contest(inputs: Inputs, examples: Examples, target: Floats, base: Scorer | None, seed: int) -> Contest:
+def cross_validate(
+    inputs: Inputs, examples: Examples, target: Floats, base: Scorer | None, seed: int
+) -> CrossValidation:
     ready = [_length(inputs, examples, target)]
     linear = [_from_linear("scratch", inputs, fit_linear(inputs, examples, target))]
     if base:
@@ -86,7 +88,7 @@ def open_contest(inputs: Inputs, examples: Examples, target: Floats, base: Score
             scorer = replace(adapted.scorer, trees=base.trees.scaled(fit.trust))
             ready.append(replace(adapted, scorer=scorer, score=score))
     linear.sort(key=lambda candidate: -examples.tau(candidate.score, target))
-    return Contest(examples, target, ready, linear, seed)
+    return CrossValidation(examples, target, ready, linear, seed)
 
 
 def _from_linear(method: str, inputs: Inputs, fit: Linear) -> Candidate:

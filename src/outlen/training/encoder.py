@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlen.errors import OutlenError, needs_extra
-from outlen.predictor import open_session
+from outlen.graph.tokens import term_keys
+from outlen.inference.model import onnx_session
 from outlen.training.arrays import Floats
-from outlen.training.tokens import term_keys
 
 _DIMENSIONS = 96
 _FILES = ("vocab.txt", "onnx/model.onnx")
@@ -44,7 +44,7 @@ def word_vectors(encoder: str) -> WordVectors:
     vocabulary, graph = (_fetch(encoder, name) for name in _FILES)
     number = {piece: at for at, piece in enumerate(vocabulary.read_text("utf-8").split("\n"))}
     words = [piece for piece in number if len(piece) > 1 and piece.isascii() and piece.isalpha()]
-    session = open_session(graph.read_bytes(), encoder)
+    session = onnx_session(graph.read_bytes(), encoder)
     ids = np.array([[number["[CLS]"], number[word], number["[SEP]"]] for word in words], np.int64)
 
     def encode(batch: NDArray[np.int64]) -> Floats:

@@ -8,8 +8,8 @@ import numpy as np
 from outlen.evaluation.metrics import kendall_tau
 from outlen.traces.record import Trace, prompt_key
 from outlen.training.arrays import Flags, Floats, Ints
-from outlen.training.copies import limited, wrapped
-from outlen.training.settings import Settings
+from outlen.training.augmentation import limited, wrapped
+from outlen.training.settings import TrainOptions
 from outlen.training.split import folds, numbered, source_folds
 
 
@@ -46,7 +46,7 @@ class Examples:
         return kendall_tau(predicted[self.scored], target[self.scored])
 
 
-def arrange(traces: Sequence[Trace], family: Ints, scored: Flags, settings: Settings) -> Examples:
+def arrange(traces: Sequence[Trace], family: Ints, scored: Flags, settings: TrainOptions) -> Examples:
     asked = ((wrapped, settings.wrapped_prompts), (limited, settings.limited_prompts))
     copies = [pair for make, count in asked if count for pair in make(traces, count, settings.seed).items()]
     traces = [*traces, *(copy for _, copy in copies)]

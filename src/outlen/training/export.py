@@ -9,13 +9,13 @@ from onnx.numpy_helper import to_array
 
 from outlen import features as lexical
 from outlen.errors import OutlenError
-from outlen.predictor import OUTPUTS, open_session
-from outlen.training.graph import Graph
+from outlen.graph.builder import Graph
+from outlen.graph.reader import READER, WINDOW, Words, read
+from outlen.graph.tokens import INPUT
+from outlen.inference.model import OUTPUTS, onnx_session
 from outlen.training.heads import Heads
-from outlen.training.reader import READER, WINDOW, Words, read
 from outlen.training.scorer import Scorer
 from outlen.training.terms import feed
-from outlen.training.tokens import INPUT
 from outlen.training.trees import Forest
 from outlen.zoo.manifest import FEATURE_SETS, Tensor, Variant
 
@@ -62,7 +62,7 @@ def export(fitted: Fitted, metadata: Mapping[str, str]) -> bytes:
 def check(fitted: Fitted, graph: bytes, prompts: Sequence[str]) -> None:
     """Refuse a file that does not give what XGBoost and the calibration give on these prompts."""
     name = VARIANTS[fitted.variant].file
-    session = open_session(graph, name)
+    session = onnx_session(graph, name)
     if fitted.scorer.words:
         runs = [session.run(OUTPUTS, feed(prompt)) for prompt in prompts]
         labels, *actual = (np.concatenate(parts) for parts in zip(*runs, strict=True))

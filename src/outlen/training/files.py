@@ -16,18 +16,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from outlen import features as lexical
-from outlen.classes import LABELS
+from outlen.common.classes import LABELS
+from outlen.common.home import home, private_dir
 from outlen.errors import OutlenError
-from outlen.home import home, private_dir
-from outlen.predictor import Model
+from outlen.inference.model import Model
 from outlen.training.arrays import Ints
 from outlen.training.export import TOLERANCE, VARIANTS, check, export
 from outlen.training.fit import Fit
 from outlen.zoo.manifest import HASHES, MANIFEST, Manifest, Variant
 from outlen.zoo.resolve import Found
-from outlen.zoo.version import CARD, CONTENTS, VECTORS, read_manifest, write_version
+from outlen.zoo.version import CARD, CONTENTS, REPORT, VECTORS, read_manifest, write_version
 
-REPORT = "report.html"
 _NEUTRAL_PROMPTS = (
     "",
     "Hi",

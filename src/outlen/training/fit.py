@@ -8,10 +8,11 @@ import numpy as np
 import optuna
 
 from outlen import features as lexical
-from outlen.classes import Thresholds
+from outlen.common.classes import Thresholds
+from outlen.graph.reader import FEATURE_NAMES, SHAPE_NAMES
 from outlen.training.arrays import Floats
 from outlen.training.base import Base
-from outlen.training.choice import Candidate, Contest, open_contest
+from outlen.training.choice import Candidate, CrossValidation, cross_validate
 from outlen.training.encoder import word_vectors
 from outlen.training.examples import Examples
 from outlen.training.export import Fitted
@@ -19,9 +20,8 @@ from outlen.training.heads import classes_of, fit_heads
 from outlen.training.insight import importance, learning_curve
 from outlen.training.labels import make_labels
 from outlen.training.linear import Inputs
-from outlen.training.reader import FEATURE_NAMES, SHAPE_NAMES
 from outlen.training.scorer import lexical_features
-from outlen.training.settings import Settings
+from outlen.training.settings import TrainOptions
 from outlen.training.terms import read_terms
 from outlen.training.trees import Forest, TreeSettings, fit_classifier, margins
 from outlen.training.tuning import tune
@@ -50,24 +50,24 @@ def _inputs(examples: Examples, encoder: str | None) -> dict[str, Inputs]:
 
 
 def fit(
-    examples: Examples, base: Base | None, study: optuna.Study, settings: Settings, say: Callable[[str], None]
+    examples: Examples, base: Base | None, study: optuna.Study, settings: TrainOptions, say: Callable[[str], None]
 ) -> Fit:
     say("Reading the prompts")
     inputs = _inputs(examples, settings.encoder)
     say("Fitting word weights")
     labels = make_labels(examples, inputs["text"], settings.seed)
-    contests = {
-        name: open_contest(given, examples, labels.target, base.scorers[name] if base else None, settings.seed)
+    validations = {
+        name: cross_validate(given, examples, labels.target, base.scorers[name] if base else None, settings.seed)
         for name, given in inputs.items()
     }
-    tuned = tune(study, contests, settings, say)
+    tuned = tune(study, validations, settings, say)
 
     say("Choosing and calibrating")
     winners, taus = {}, {}
-    for name, contest in contests.items():
-        winners[name], taus[name] = contest.pick(tuned.best[name])
+    for name, validation in validations.items():
+        winners[name], taus[name] = validation.pick(tuned.best[name])
     variants = {
-        name: _calibrated(name, contests[name], winner, labels.lengths, tuned.best[name], settings.thresholds)
+        name: _calibrated(name, validations[name], winner, labels.lengths, tuned.best[name], settings.thresholds)
         for name, winner in winners.items()
     }
     default = max(winners, key=lambda name: taus[name][winners[name].method])
@@ -77,17 +77,22 @@ def fit(
         "cross_validation": {name: {m: round(tau, 4) for m, tau in found.items()} for name, found in taus.items()},
         "params": {name: asdict(tuned.best[name]) | {"word_strength": winners[name].strength} for name in winners},
         "importance": {name: importance(winner, _NAMES[name]) for name, winner in winners.items()},
-        "learning_curve": learning_curve(inputs["text"], contests["text"], winners["text"]),
+        "learning_curve": learning_curve(inputs["text"], validations["text"], winners["text"]),
     }
     return Fit(variants, default, labels.scales, facts, tuned.trials)
 
 
 def _calibrated(
-    name: str, contest: Contest, winner: Candidate, lengths: Floats, trees: TreeSettings, thresholds: Thresholds
+    name: str,
+    validation: CrossValidation,
+    winner: Candidate,
+    lengths: Floats,
+    trees: TreeSettings,
+    thresholds: Thresholds,
 ) -> Fitted:
-    examples = contest.examples
+    examples = validation.examples
     rows = np.flatnonzero(examples.scored[examples.of_row])
-    rows = np.sort(np.random.default_rng(contest.seed).permutation(rows)[:_MOST_ROWS])
+    rows = np.sort(np.random.default_rng(validation.seed).permutation(rows)[:_MOST_ROWS])
     of_row, lengths = examples.of_row[rows], lengths[rows]
     weight = examples.weight[of_row] / np.bincount(of_row)[of_row]
     features, classes = winner.features[of_row], classes_of(lengths, thresholds)
@@ -95,8 +100,8 @@ def _calibrated(
     out_of_fold = np.zeros((len(rows), 3))
     for fit_on, held in examples.splits():
         fit_on, held = fit_on[of_row], held[of_row]
-        booster = fit_classifier(features[fit_on], classes[fit_on], weight[fit_on], trees, contest.seed)
+        booster = fit_classifier(features[fit_on], classes[fit_on], weight[fit_on], trees, validation.seed)
         out_of_fold[held] = margins(booster, features, held)
     heads = fit_heads(np.column_stack([winner.score[of_row], out_of_fold]), lengths, weight, thresholds)
-    classifier = Forest.of_booster(fit_classifier(features, classes, weight, trees, contest.seed), 3)
+    classifier = Forest.of_booster(fit_classifier(features, classes, weight, trees, validation.seed), 3)
     return Fitted(name, winner.scorer, classifier, heads)

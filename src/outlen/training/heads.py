@@ -8,9 +8,9 @@ from scipy.optimize import minimize
 from scipy.special import expit, softmax
 from sklearn.linear_model import LogisticRegression
 
-from outlen.classes import Thresholds
+from outlen.common.classes import Thresholds
+from outlen.graph.builder import Graph
 from outlen.training.arrays import Floats, Ints
-from outlen.training.graph import Graph
 
 _LEAST_SLOPE = 0.02  # in log tokens for each standard deviation of the score; above zero, so that no order is lost
 _REACH = 6.0  # standard deviations; beyond them the outputs level off

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from outlen.training.choice import Candidate, Contest
+from outlen.training.choice import Candidate, CrossValidation
 from outlen.training.linear import Inputs, fit_linear
 
 _SHARES = (0.125, 0.25, 0.5, 1.0)
@@ -23,17 +23,17 @@ def importance(winner: Candidate, names: Sequence[str]) -> dict[str, float]:
     return {name: round(float(move / max(moves.sum(), 1e-9)), 4) for name, move in zip(names, moves, strict=True)}
 
 
-def learning_curve(inputs: Inputs, contest: Contest, winner: Candidate) -> list[dict[str, float]]:
+def learning_curve(inputs: Inputs, validation: CrossValidation, winner: Candidate) -> list[dict[str, float]]:
     """Cross-validated tau of the word weights, without new trees, when they are fitted on part of the prompts."""
-    examples = contest.examples
-    base = next((c.score for c in contest.ready if c.method == "rescale" and winner.method != "scratch"), None)
-    luck = np.random.default_rng(contest.seed).permutation(len(examples.prompts)) / len(examples.prompts)
+    examples = validation.examples
+    base = next((c.score for c in validation.ready if c.method == "rescale" and winner.method != "scratch"), None)
+    draw = np.random.default_rng(validation.seed).permutation(len(examples.prompts)) / len(examples.prompts)
     points = []
     for share in _SHARES:
         rows = round(share * len(examples.traces) * (1 - 1 / examples.fold_count))
         if rows >= 10:
-            part = replace(examples, weight=examples.weight * (luck < share))
-            fit = fit_linear(inputs, part, contest.target, base=base, strengths=(winner.strength or 0.6,))
+            part = replace(examples, weight=examples.weight * (draw < share))
+            fit = fit_linear(inputs, part, validation.target, base=base, strengths=(winner.strength or 0.6,))
             score = fit.score + (0 if base is None else fit.trusts * base)
-            points.append({"rows": rows, "tau": round(examples.tau(score, contest.target), 4)})
+            points.append({"rows": rows, "tau": round(examples.tau(score, validation.target), 4)})
     return points

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import log_ndtr, ndtri_exp
 from scipy.stats import rankdata
 
-from outlen.llm_names import llm_key, public_name
+from outlen.request.llm_names import llm_key, public_name
 from outlen.training.arrays import Floats, Ints
 from outlen.training.examples import Examples
 from outlen.training.linear import Inputs, fit_linear

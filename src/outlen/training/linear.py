@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outlen.graph.reader import VIEWS, Words
 from outlen.training.arrays import Floats
 from outlen.training.examples import Examples
-from outlen.training.reader import VIEWS, Words
 from outlen.training.ridge import solve
 from outlen.training.terms import Terms
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from outlen.errors import OutlenError, UsageError
-from outlen.training.settings import Settings
+from outlen.training.settings import TrainOptions
 
 
 class _Inputs(msgspec.Struct, forbid_unknown_fields=True):
@@ -20,12 +20,12 @@ class _Recipe(msgspec.Struct, forbid_unknown_fields=True):
     settings: dict[str, object]
 
 
-def read_recipe(path: Path, data: Path | None) -> tuple[list[Path], Settings]:
+def read_recipe(path: Path, data: Path | None) -> tuple[list[Path], TrainOptions]:
     try:
         recipe = msgspec.convert(tomllib.loads(path.read_text("utf-8-sig")), _Recipe)
-        if unknown := set(recipe.settings) - set(Settings.__dataclass_fields__):
+        if unknown := set(recipe.settings) - set(TrainOptions.__dataclass_fields__):
             raise ValueError(f"there is no setting {min(unknown)!r}")
-        settings = msgspec.convert(recipe.settings, Settings)
+        settings = msgspec.convert(recipe.settings, TrainOptions)
     except ValueError as error:
         raise OutlenError(f"{path} is not a valid recipe: {error}. It must be TOML, saved as UTF-8.") from error
     files = [file for name in recipe.traces.files for file in _matches(path.parent, name)]

@@ -15,21 +15,21 @@ import xgboost
 from msgspec.structs import replace
 
 import outlen
-from outlen.classes import MIN_PROMPTS
-from outlen.evaluation.report import write_run_report
-from outlen.llm_names import public_name
-from outlen.predictor import Model, hashed, prompt_hashes
+from outlen.common.classes import MIN_PROMPTS
+from outlen.inference.model import Model, hashed, prompt_hashes
+from outlen.reporting.report import write_run_report
+from outlen.request.llm_names import public_name
 from outlen.traces.record import Trace, now, prompt_key
 from outlen.traces.report import plural
+from outlen.tracking.runs import track
 from outlen.training import cautions, files, split
 from outlen.training.arrays import Flags, Ints
 from outlen.training.base import Base, find_general, open_base
 from outlen.training.examples import arrange
 from outlen.training.fit import fit
 from outlen.training.heads import classes_of
-from outlen.training.scores import baseline_scores, model_scores
-from outlen.training.settings import GENERAL, Run, Settings
-from outlen.training.tracking import track
+from outlen.training.held_out import baseline_scores, model_scores
+from outlen.training.settings import GENERAL, Run, TrainOptions
 from outlen.training.tuning import open_study
 from outlen.zoo.manifest import Data, Manifest
 from outlen.zoo.resolve import Found
@@ -42,7 +42,7 @@ _LIBRARIES = ("numpy", "scipy", "scikit-learn", "onnx", "onnxmltools", "onnxrunt
 
 def run(
     traces: Sequence[Trace],
-    settings: Settings,
+    settings: TrainOptions,
     out: Path | None = None,
     say: Callable[[str], None] = lambda _: None,
     notes: Sequence[str] = (),
@@ -156,7 +156,7 @@ def _clear_of(
     return base, scored
 
 
-def _references(base: Base | None, settings: Settings) -> dict[str, Found]:
+def _references(base: Base | None, settings: TrainOptions) -> dict[str, Found]:
     """The models to show the result beside, by their key in the manifest's metrics."""
     found = {"base": base.found} if base and settings.base != GENERAL else {}
     general = base.found if base and not found else find_general(settings.zoo)
@@ -164,7 +164,12 @@ def _references(base: Base | None, settings: Settings) -> dict[str, Found]:
 
 
 def _reference_scores(
-    references: dict[str, Found], held: list[Trace], family: Ints, hashes: Ints, settings: Settings, notes: list[str]
+    references: dict[str, Found],
+    held: list[Trace],
+    family: Ints,
+    hashes: Ints,
+    settings: TrainOptions,
+    notes: list[str],
 ) -> dict[str, dict[str, Any]]:
     scores = {}
     for key, found in references.items():
@@ -179,7 +184,7 @@ def _reference_scores(
     return scores
 
 
-def _describe(traces: Sequence[Trace], settings: Settings) -> Data:
+def _describe(traces: Sequence[Trace], settings: TrainOptions) -> Data:
     lengths = np.array([trace.output_tokens for trace in traces], float)
     short, medium, long = (np.bincount(classes_of(lengths, settings.thresholds), minlength=3) / len(traces)).tolist()
     return Data(

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from outlen import features as lexical
+from outlen.graph.reader import Words
 from outlen.training.arrays import Floats
-from outlen.training.reader import Words
 from outlen.training.terms import text_features
 from outlen.training.trees import Forest
 

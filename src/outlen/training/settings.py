@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from outlen.classes import THRESHOLDS, Thresholds
+from outlen.common.classes import THRESHOLDS, Thresholds
+from outlen.common.home import check_name
 from outlen.errors import UsageError
-from outlen.home import check_name
 from outlen.zoo.manifest import Manifest
 
 TRIALS = 20
@@ -15,7 +15,7 @@ GENERAL = "general"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class TrainOptions:
     domain: str = GENERAL
     base: str | None = GENERAL  # "none" also means none
     trials: int = TRIALS

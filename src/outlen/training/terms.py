@@ -8,11 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from outlen.predictor import open_session, utf8_window
-from outlen.training.arrays import Floats, Ints
-from outlen.training.encoder import WordVectors
-from outlen.training.graph import Graph
-from outlen.training.reader import (
+from outlen.graph.builder import Graph
+from outlen.graph.reader import (
     FEATURE_NAMES,
     MOST_TERMS,
     SHAPE_NAMES,
@@ -22,7 +19,10 @@ from outlen.training.reader import (
     cues,
     read,
 )
-from outlen.training.tokens import INPUT, term_keys
+from outlen.graph.tokens import INPUT, term_keys
+from outlen.inference.model import onnx_session, utf8_window
+from outlen.training.arrays import Floats, Ints
+from outlen.training.encoder import WordVectors
 from outlen.zoo.manifest import Tensor
 
 FEWEST_PROMPTS = 3
@@ -60,7 +60,7 @@ def text_features(words: Words, prompts: Iterable[str]) -> Floats:
     """Exactly what the trees of a model with these word weights get."""
     g = Graph()
     output = Tensor(read(g, words).features, "float32", (1, len(FEATURE_NAMES)))
-    session = open_session(g.finish([INPUT], [output]), "The feature graph")
+    session = onnx_session(g.finish([INPUT], [output]), "The feature graph")
     return np.concatenate([session.run(None, feed(prompt))[0] for prompt in prompts])
 
 
@@ -80,7 +80,7 @@ def read_terms(prompts: Sequence[str], family: Ints, vectors: WordVectors | None
         Tensor(reading.gains, "float32", (1, len(VIEWS))),
         Tensor(reading.shape, "float32", (1, len(SHAPE_NAMES))),
     ]
-    session = open_session(g.finish([INPUT], outputs), "The feature graph")
+    session = onnx_session(g.finish([INPUT], outputs), "The feature graph")
 
     # Two passes, since keeping every prompt's tokens until the vocabulary is known would take gigabytes.
     vectors = vectors or WordVectors(np.zeros(0, np.int64), np.zeros((0, 0)))

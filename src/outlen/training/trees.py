@@ -9,9 +9,9 @@ import xgboost
 from onnxmltools import convert_xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
 
-from outlen.predictor import open_session
+from outlen.graph.builder import OPSETS, Graph
+from outlen.inference.model import onnx_session
 from outlen.training.arrays import Flags, Floats, Ints
-from outlen.training.graph import OPSETS, Graph
 from outlen.zoo.manifest import Tensor
 
 BUDGET = 240
@@ -131,7 +131,7 @@ class Forest:
             return margins(self.booster, features).reshape(len(features), -1)
         g = Graph()
         output = Tensor(self.add_to(g, "features", "margins"), "float32", ("N", self.attributes["n_targets"]))
-        session = open_session(
+        session = onnx_session(
             g.finish([Tensor("features", "float32", ("N", features.shape[1]))], [output]), "The base"
         )
         return np.asarray(session.run(None, {"features": features.astype(np.float32)})[0])

@@ -13,8 +13,8 @@ import sqlalchemy
 from optuna.trial import TrialState
 
 from outlen.errors import OutlenError, UsageError, needs_extra
-from outlen.training.choice import Contest
-from outlen.training.settings import Settings
+from outlen.training.choice import CrossValidation
+from outlen.training.settings import TrainOptions
 from outlen.training.trees import BUDGET, TreeSettings
 
 _MOST_EXAMPLES = 15_000  # to fit on in a trial; more hardly changes which settings win
@@ -40,7 +40,7 @@ def _storage_errors(url: str | None) -> Iterator[None]:
         ) from error
 
 
-def open_study(settings: Settings, fingerprint: str) -> optuna.Study:
+def open_study(settings: TrainOptions, fingerprint: str) -> optuna.Study:
     """`fingerprint` covers everything that makes two trials' scores comparable."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     if not settings.storage:
@@ -108,9 +108,11 @@ def _suggest(trial: optuna.Trial) -> TreeSettings:
     )
 
 
-def tune(study: optuna.Study, contests: Mapping[str, Contest], settings: Settings, say: Callable[[str], None]) -> Tuned:
+def tune(
+    study: optuna.Study, validations: Mapping[str, CrossValidation], settings: TrainOptions, say: Callable[[str], None]
+) -> Tuned:
     """Run trials until the study has `settings.trials` finished ones, whoever ran them."""
-    count = len(next(iter(contests.values())).target)
+    count = len(next(iter(validations.values())).target)
     rows = np.random.default_rng(settings.seed).random(count) < _MOST_EXAMPLES / count
 
     def finished() -> list[optuna.trial.FrozenTrial]:
@@ -120,8 +122,8 @@ def tune(study: optuna.Study, contests: Mapping[str, Contest], settings: Setting
         say(f"Tuning: trial {len(finished()) + 1} of {settings.trials}")
         trees = _suggest(trial)
         taus = {
-            name: contest.examples.tau(contest.with_trees(contest.linear[0], trees, rows), contest.target)
-            for name, contest in contests.items()
+            name: validation.examples.tau(validation.with_trees(validation.linear[0], trees, rows), validation.target)
+            for name, validation in validations.items()
         }
         trial.set_user_attr("result", {"settings": asdict(trees), "tau": taus})
         return float(np.mean(list(taus.values())))
@@ -138,4 +140,4 @@ def tune(study: optuna.Study, contests: Mapping[str, Contest], settings: Setting
             TreeSettings(**max(trials, key=lambda trial: trial["tau"][name])["settings"]) if trials else TreeSettings()
         )
 
-    return Tuned({name: best(name) for name in contests}, trials)
+    return Tuned({name: best(name) for name in validations}, trials)

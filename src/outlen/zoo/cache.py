@@ -3,8 +3,8 @@
 import os
 from contextlib import suppress
 
+from outlen.common.home import home, private_dir
 from outlen.errors import OutlenError
-from outlen.home import home, private_dir
 from outlen.zoo.folder import Folder, write_files
 from outlen.zoo.index import INDEX, Index, Listing, Ref, pick
 from outlen.zoo.store import Store

@@ -101,7 +101,7 @@ def _locked(path: Path) -> Iterator[None]:
         with FileLock(path):
             yield
     else:
-        from outlen.locks import flocked
+        from outlen.common.locks import flocked
 
         with flocked(path, _open_lock):
             try:

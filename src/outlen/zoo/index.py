@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
+from outlen.common.home import check_name, is_name
 from outlen.errors import OutlenError, UsageError
-from outlen.home import check_name, is_name
 from outlen.zoo.manifest import FORMAT_VERSION
 from outlen.zoo.version import REPAIR, decode
 

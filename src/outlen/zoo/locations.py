@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from outlen.common.home import bundled, home, private_dir
 from outlen.errors import OutlenError, UsageError, needs_extra
-from outlen.home import bundled, home, private_dir
 from outlen.zoo.folder import Folder
 from outlen.zoo.index import Index
 from outlen.zoo.store import Store, WritableStore

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from outlen.classes import THRESHOLDS, Thresholds
+from outlen.common.classes import THRESHOLDS, Thresholds
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

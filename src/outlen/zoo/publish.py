@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from outlen.common.home import check_name
 from outlen.errors import OutlenError, UsageError
-from outlen.home import check_name
 from outlen.traces.record import now
 from outlen.zoo.index import INDEX, Entry, Index, Ref, pick
 from outlen.zoo.manifest import HASHES, MANIFEST, Manifest

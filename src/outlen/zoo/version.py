@@ -9,13 +9,14 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from outlen.common.home import is_name
 from outlen.errors import OutlenError, UsageError
-from outlen.home import is_name
 from outlen.zoo.card import render_card
 from outlen.zoo.manifest import FEATURE_SETS, FORMAT_VERSION, HASHES, MANIFEST, File, Manifest
 
 CARD = "README.md"
 VECTORS = "vectors.json"
+REPORT = "report.html"  # in a run, and never published
 CONTENTS = ("lexical19.onnx", "text.onnx", VECTORS, HASHES)
 
 # A manifest may come from anywhere, so these bound what it can make a client fetch.

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from outlen.common.jsontext import dumps
+from outlen.request.messages import ROLES, content_text, role_of, token_cap
 from outlen.traces.formats import Bad, Exchange, as_dict, dicts, first, known
 from outlen.traces.formats.replies import answer_text, usage_fields
-from outlen.traces.jsontext import dumps
-from outlen.traces.messages import ROLES, content_text, role_of, token_cap
 from outlen.traces.record import prompt_key
 
 _SYSTEM_MESSAGES = 100  # each one copies those before it

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from outlen.errors import OutlenError
+from outlen.request.messages import content_text
 from outlen.traces.counting import TokenCounter
 from outlen.traces.formats import Bad, Exchange, as_dict, first, values
 from outlen.traces.formats.chats import unknown_role
@@ -12,7 +13,6 @@ from outlen.traces.formats.logs import NO_PROMPT
 from outlen.traces.formats.source import Source
 from outlen.traces.formats.values import Locale
 from outlen.traces.kinds import kind_of
-from outlen.traces.messages import content_text
 from outlen.traces.record import Trace
 
 _STATUSES = {

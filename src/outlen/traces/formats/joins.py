@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from outlen.common.jsontext import dumps, loads
 from outlen.errors import OutlenError
 from outlen.traces.formats import Bad, Exchange, as_dict, first, known
 from outlen.traces.formats.logs import NO_PROMPT, body_fields
 from outlen.traces.formats.otel import Span, span_fields
 from outlen.traces.formats.replies import reply_fields
-from outlen.traces.jsontext import dumps, loads
 
 _TABLES = """
 create table halves (key text primary key, is_request int, file text, place int, unit text, row blob);

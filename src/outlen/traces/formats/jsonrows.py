@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from outlen.common import limits
+from outlen.common.jsontext import TooDeep, check_depth, loads, well_formed
 from outlen.errors import OutlenError
-from outlen.traces import limits
 from outlen.traces.formats import Bad
 from outlen.traces.formats.chats import is_message
 from outlen.traces.formats.columns import plan
 from outlen.traces.formats.source import PIECE, Source
-from outlen.traces.jsontext import TooDeep, check_depth, loads, well_formed
 
 Rows = Iterator[tuple[int, Any]]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
+from outlen.request.messages import content_text, token_cap, wants_thinking
 from outlen.traces.formats import Bad, Exchange, as_dict, chats, dicts, first, known, values
 from outlen.traces.formats.columns import Plan, listed
 from outlen.traces.formats.replies import answer_text, is_reply, reply_fields, usage_fields
-from outlen.traces.messages import content_text, token_cap, wants_thinking
 
 NO_PROMPT = "no prompt"
 _LITELLM_NO_PROMPT = (

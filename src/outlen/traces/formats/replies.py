@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from outlen.common.jsontext import dumps
+from outlen.request.messages import content_text
 from outlen.traces.formats import Exchange, as_dict, dicts, first, known
-from outlen.traces.jsontext import dumps
-from outlen.traces.messages import content_text
 
 _COUNTS = ("completion_tokens", "output_tokens", "eval_count", "tokens_predicted", "candidates_token_count")
 _DURATIONS = {

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import IO, Any
 
+from outlen.common import limits
+from outlen.common.jsontext import loads
 from outlen.errors import OutlenError, needs_extra
-from outlen.traces import limits
 from outlen.traces.formats import Unusable
 from outlen.traces.formats.jsonrows import json_rows
 from outlen.traces.formats.source import PIECE, Source
 from outlen.traces.formats.table import find_header, table_rows
-from outlen.traces.jsontext import loads
 
 SUFFIXES = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".parquet": "parquet"}
 

@@ -12,8 +12,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from outlen.common import limits
 from outlen.errors import OutlenError
-from outlen.traces import limits
 from outlen.traces.formats import Unusable
 from outlen.traces.formats.values import Locale
 from outlen.traces.options import ReadOptions

@@ -6,10 +6,10 @@ import io
 import re
 from typing import Any
 
+from outlen.common.jsontext import dumps
 from outlen.traces.formats import as_dict
 from outlen.traces.formats.columns import plain
 from outlen.traces.formats.values import embedded
-from outlen.traces.jsontext import dumps
 from outlen.traces.record import FIELDS, FORMAT_VERSION, Trace
 
 _COLUMNS = ("format_version", *FIELDS, "extra")

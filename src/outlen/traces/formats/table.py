@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from outlen.common import limits
 from outlen.errors import OutlenError
-from outlen.traces import limits
 from outlen.traces.formats import Bad, Unusable, spreadsheet, values
 from outlen.traces.formats.columns import Plan, listed, plain, plan
 from outlen.traces.formats.source import PIECE, Source

@@ -1,0 +1,60 @@
+"""JSON as logs really hold it: with NaN, or with half of an emoji that a client cut in two."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from outlen.common.limits import MAX_DEPTH
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
+
+
+class TooDeep(ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"nested more than {MAX_DEPTH} levels deep")
+
+
+def well_formed(value: Any) -> Any:
+    """The same value, with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
+    if isinstance(value, str):
+        return _SURROGATE.sub("\ufffd", value)
+    if isinstance(value, dict):
+        return {well_formed(key): well_formed(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [well_formed(item) for item in value]
+    return value
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return
+        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    raise TooDeep
+
+
+def loads(text: str | bytes) -> Any:
+    """Raises ValueError."""
+    try:
+        try:
+            value = _decode(text)
+        except (msgspec.DecodeError, UnicodeError):
+            value = well_formed(json.loads(text, strict=False))
+    except RecursionError:
+        raise TooDeep from None
+    if not isinstance(text, str) or text.count("{") + text.count("[") > MAX_DEPTH:
+        check_depth(value)
+    return value
+
+
+def dumps(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return _encode(well_formed(value))

@@ -1,0 +1,1 @@
+"""Loading a version, checking it, predicting with it and following an alias."""

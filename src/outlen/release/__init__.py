@@ -1,0 +1,1 @@
+"""Publishing a version, and deciding whether it may take over an alias."""

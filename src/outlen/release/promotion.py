@@ -1,0 +1,186 @@
+"""Deciding whether a version may take over an alias, and moving it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from outlen.common.home import check_name
+from outlen.errors import OutlenError, UsageError
+from outlen.evaluation.evaluate import linked_groups
+from outlen.evaluation.metrics import Ints, bootstrap, kendall_tau, tau_or_none
+from outlen.evaluation.predictions import predict_traces
+from outlen.inference.following import load_checked
+from outlen.inference.model import Model
+from outlen.traces.record import Trace
+from outlen.zoo.index import Ref, parse_ref
+from outlen.zoo.locations import Location, given, writable_zoo
+from outlen.zoo.manifest import HASHES
+from outlen.zoo.publish import move_alias
+from outlen.zoo.resolve import Found, as_folder, resolve_in
+from outlen.zoo.store import Unreachable, WritableStore
+
+MIN_ROWS = 20
+TIMED_PROMPTS = 500
+
+
+@dataclass(frozen=True)
+class Gate:
+    traces: Sequence[Trace]
+    latency_budget_ms: float
+    variant: str | None = None  # None: each model's default
+    tolerance: float = 0.0  # how much lower the candidate's tau may be
+
+
+@dataclass(frozen=True)
+class Scores:
+    model: str
+    variant: str
+    tau: float
+    p99_ms: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    rows: int
+    trained_on_rows: int
+    prompt_length_tau: float
+    candidate: Scores
+    present: Scores | None
+    gain_interval: tuple[float, float] | None  # of the candidate's tau minus the present one's
+
+
+@dataclass(frozen=True)
+class Promotion:
+    name: str
+    version: int
+    alias: str
+    previous: int | None
+    promoted: bool
+    objections: list[str]  # with `promoted`, those that were overridden
+    warnings: list[str]
+    comparison: Comparison | None
+
+
+def find_candidate(model: str, zoo: Location) -> tuple[WritableStore, Found]:
+    """A published version that is whole and works. Not even force promotes any other."""
+    if as_folder(model) and ("/" in model or "\\" in model):
+        raise UsageError(
+            f"{model} is a folder, and an alias points at a published version. Publish it, then give name:N."
+        )
+    ref, store = parse_ref(model), writable_zoo(zoo)
+    if not given(zoo) and ref.name not in store.index(missing_ok=True).models:
+        raise OutlenError(
+            f"There is no model {ref.name!r} in your zoo. Publish it first, or give --zoo. "
+            f"For a bundled model: outlen zoo pull {ref.name} --out DIR, then outlen publish DIR"
+        )
+    found = _resolve_online(store, ref)
+    for variant in found.manifest.variants:
+        load_checked(found, variant)
+    return store, found
+
+
+def _resolve_online(store: WritableStore, ref: Ref) -> Found:
+    if (found := resolve_in(store, ref)).offline:
+        raise Unreachable(found.offline)
+    return found
+
+
+def promote(
+    store: WritableStore, candidate: Found, alias: str, gate: Gate | None = None, force: bool = False
+) -> Promotion:
+    name, version = candidate.manifest.name, candidate.manifest.version or 0
+    previous = store.index().listing(name).aliases.get(check_name(alias, "alias"))
+    comparison, objections, warnings = None, list[str](), list[str]()
+    if gate is not None:
+        try:
+            present = None if previous in (None, version) else _resolve_online(store, Ref(name, previous))
+            comparison = compare(candidate, present, gate, warnings)
+            objections = _objections(comparison, gate)
+        except (Unreachable, UsageError):
+            raise
+        except OutlenError as error:
+            objections = [f"The comparison could not be made. {error}"]
+        if objections and not force:
+            return Promotion(name, version, alias, previous, False, objections, warnings, comparison)
+    previous, caveats = move_alias(store, name, version, alias, (previous,) if gate and not force else None)
+    return Promotion(name, version, alias, previous, True, objections, warnings + caveats, comparison)
+
+
+def _objections(comparison: Comparison, gate: Gate) -> list[str]:
+    new, old, objections = comparison.candidate, comparison.present, []
+    if old and new.tau < old.tau - gate.tolerance:
+        objections.append(
+            f"{new.model} is worse than {old.model} on these traces: tau {new.tau:.3f} against {old.tau:.3f}."
+        )
+    if new.p99_ms > gate.latency_budget_ms:
+        objections.append(
+            f"{new.model} is over the latency budget: p99 {new.p99_ms:.3f} ms against {gate.latency_budget_ms:g} ms."
+        )
+    return objections
+
+
+def compare(candidate: Found, present: Found | None, gate: Gate, warnings: list[str]) -> Comparison:
+    """Score both on the same rows: those that neither was trained on."""
+    models = [Model(found, gate.variant) for found in (candidate, present) if found]
+    usable = rows = [trace for trace in gate.traces if trace.usable]
+    for model in models:
+        if HASHES not in model.manifest.files:
+            warnings.append(f"{model.found.ref} has no {HASHES}, so rows that it was trained on may flatter it.")
+        rows = [row for row, seen in zip(rows, model.trained_on(row.prompt for row in rows), strict=True) if not seen]
+    if len(rows) < MIN_ROWS:
+        raise OutlenError(
+            f"It needs {MIN_ROWS} traces with an answer length that no model in it was trained on, and has "
+            f"{len(rows)} ({len(usable) - len(rows):,} were trained on). Give newer traces."
+        )
+    predictions = [predict_traces(model, rows) for model in models]
+    actual, censored = predictions[0].actual, predictions[0].censored
+    if tau_or_none(actual, actual, censored) is None:
+        raise OutlenError("No answer in these traces is known to be shorter than another. Give other traces.")
+    scores = [
+        Scores(model.found.ref, model.variant, kendall_tau(one.key, actual, censored), p99_ms(model, rows))
+        for model, one in zip(models, predictions, strict=True)
+    ]
+    length_tau = kendall_tau(predictions[0].prompt_bytes, actual, censored)
+    if scores[0].tau <= length_tau:
+        warnings.append(f"{candidate.ref} does not beat prompt length on these traces.")
+    if present is None:
+        return Comparison(len(rows), len(usable) - len(rows), length_tau, scores[0], None, None)
+
+    def gain(at: Ints) -> dict[str, float | None]:
+        new, old = (kendall_tau(one.key[at], actual[at], censored[at]) for one in predictions)
+        return {"gain": new - old}
+
+    if gate.variant is None:
+        warnings += _worse_variants(candidate, present, rows, {s.variant for s in scores})
+    interval = bootstrap(gain, len(rows), linked_groups(rows))["gain"]
+    return Comparison(len(rows), len(usable) - len(rows), length_tau, scores[0], scores[1], interval)
+
+
+def _worse_variants(candidate: Found, present: Found, rows: Sequence[Trace], compared: set[str]) -> list[str]:
+    """A follower stays on its variant, so a loss on one that the gate did not judge still matters to someone."""
+    warnings = []
+    for variant in candidate.manifest.variants:
+        if variant in present.manifest.variants and compared != {variant}:
+            pair = (predict_traces(Model(found, variant), rows) for found in (candidate, present))
+            new, old = (kendall_tau(one.key, one.actual, one.censored) for one in pair)
+            if new < old:
+                warnings.append(
+                    f"For schedulers on the {variant} variant, {candidate.ref} is worse: tau {new:.3f} against "
+                    f"{old:.3f}. To judge by that variant, add --variant {variant}"
+                )
+    return warnings
+
+
+def p99_ms(model: Model, rows: Sequence[Trace]) -> float:
+    """Each prompt counts at its best of five tries, so that a busy machine does not fail a fast model."""
+    prompts = [row.prompt for row in rows[:: -(-len(rows) // TIMED_PROMPTS)]]
+
+    def seconds(prompt: str) -> float:
+        start = time.perf_counter()
+        model.predict(prompt)
+        return time.perf_counter() - start
+
+    tries = [[seconds(prompt) for prompt in prompts] for _ in range(5)]
+    return float(np.percentile(np.min(tries, axis=0), 99)) * 1000

@@ -1,0 +1,1 @@
+"""Collecting traces by replaying prompts."""

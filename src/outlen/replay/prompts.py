@@ -1,0 +1,24 @@
+"""Finding the prompts that `--prompts` names: a file, or a bundled pack."""
+
+from pathlib import Path
+
+from outlen.common.home import bundled, is_name
+from outlen.errors import OutlenError
+from outlen.traces.read import PromptRow, ReadOptions, ReadReport, read_prompts
+
+
+def pack_file(name: str) -> Path | None:
+    """The bundled pack of that name. A file of that name comes first; a folder, such as a run's, does not."""
+    pack = bundled("datasets") / name / "prompts.jsonl"
+    return pack if is_name(name) and not Path(name).is_file() and pack.is_file() else None
+
+
+def load_prompts(name: str, options: ReadOptions | None = None, report: ReadReport | None = None) -> list[PromptRow]:
+    path = pack_file(name) or Path(name)
+    if name != "-" and not path.exists():
+        packs = ", ".join(sorted(file.parent.name for file in bundled("datasets").glob("*/prompts.jsonl")))
+        raise OutlenError(f"{name} is neither a file nor a bundled pack ({packs}). Check --prompts.")
+    rows = [row for row in read_prompts(path, options, report) if row.prompt.strip()]
+    if not rows:
+        raise OutlenError(f"{name} holds no prompts. Give one on each line, or CSV or JSONL with a 'prompt' column.")
+    return rows

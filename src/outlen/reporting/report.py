@@ -1,0 +1,217 @@
+"""One self-contained HTML page about a model: no script, no outside address, and no prompt unless asked for."""
+
+import base64
+import os
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+import outlen
+from outlen.evaluation.evaluate import evaluate
+from outlen.evaluation.predictions import Predictions, predict_traces
+from outlen.inference.model import load
+from outlen.reporting import plots, tables
+from outlen.reporting.tables import Result, Table, number, shorten
+from outlen.simulation.simulate import Scenario, simulate
+from outlen.traces.record import Trace, now
+from outlen.zoo import card
+from outlen.zoo.manifest import Manifest
+
+RUN_ROWS = 2000
+"""`train` writes a report every time, so it plots a sample of a larger held-out set."""
+
+
+@dataclass(frozen=True)
+class _Plot:
+    title: str
+    caption: str
+    source: str
+
+
+@dataclass(frozen=True)
+class _Section:
+    title: str
+    text: list[str] = field(default_factory=list)
+    plots: list[_Plot] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+
+
+def write_run_report(folder: Path, held_out_traces: Sequence[Trace]) -> Path:
+    """Write `report.html` into the folder of a training run, and return its path."""
+    model = load(Path(folder).resolve())
+    usable = [trace for trace in held_out_traces if trace.usable]
+    sample = random.Random(0).sample(usable, RUN_ROWS) if len(usable) > RUN_ROWS else usable
+    predictions = predict_traces(model, sample, keep_trained=all(model.trained_on(trace.prompt for trace in sample)))
+    if len(sample) < len(usable):
+        note = (
+            f"But for the comparison with baselines, this page uses {RUN_ROWS:,} of the {len(usable):,} held-out rows."
+        )
+        predictions = replace(predictions, notes=[*predictions.notes, note])
+    result = evaluate(predictions)
+    # Drift and retraining mean nothing for a model that was trained a moment ago.
+    lines = result["verdict"]["lines"]
+    return _write(Path(folder) / "report.html", predictions, result, lines[:1] + lines[3:], is_run=True)
+
+
+def write_report(path: Path, predictions: Predictions, result: Result, show_prompts: bool = False) -> Path:
+    """The page of `evaluate --report`."""
+    return _write(path, predictions, result, result["verdict"]["lines"], show_prompts=show_prompts)
+
+
+def _write(
+    path: Path,
+    predictions: Predictions,
+    result: Result,
+    verdict: list[str],
+    is_run: bool = False,
+    show_prompts: bool = False,
+) -> Path:
+    manifest, metrics = predictions.manifest, result["metrics"]
+    steady = simulate(predictions, Scenario(requests=6000, seeds=5), sweep_ageing=False)
+    scores = _Section("Scores", tables=[tables.metrics_table(result), *tables.breakdown_tables(result)])
+    if manifest and manifest.metrics:
+        scores.tables.insert(0 if is_run else len(scores.tables), _contenders(manifest))
+    sections = [scores, _predictions(predictions, result), _queue(predictions, steady)]
+    if manifest and (training := _training(manifest, result["variant"])).plots:
+        sections.append(training)
+    if show_prompts:
+        sections.append(_Section("Prompts", tables=[_misses(predictions)]))
+    name = Path(result["model"]).name
+    if manifest:
+        name = f"{manifest.name}:{manifest.version}" if manifest.version else manifest.name
+    gains = steady["policies"]["predicted"]["gains"]
+    template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    page = (
+        jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+        .from_string(template)
+        .render(
+            title=f"{'Training' if is_run else 'Evaluation'} report: {name}",
+            subtitle=f"The {result['variant']} variant on {result['rows']:,} {'held-out ' * is_run}traces. "
+            f"Short is under {predictions.thresholds[0]:,} tokens, and long is {predictions.thresholds[1]:,} or more.",
+            verdict=verdict,
+            good=result["verdict"]["better_than_prompt_length"] and (is_run or not result["verdict"]["retrain"]),
+            figures=[
+                (number(metrics["tau"], ".2f"), "Kendall's tau-b: 0 is a coin, 1 is perfect"),
+                (number(metrics["pair_accuracy"], ".0%"), "of (short, long) pairs in the right order"),
+                (number(metrics["p90_coverage"], ".0%"), "of answers within p90_tokens; the aim is 90%"),
+                (number(gains["mean_wait_change"], "+.0%"), "mean wait at load 0.8, simulated"),
+            ],
+            warnings=[*(manifest.warnings if manifest and is_run else ()), *result["notes"]],
+            sections=sections,
+            footer=f"Written by outlen {outlen.__version__} on {now()[:10]}. "
+            + ("This page contains prompts." if show_prompts else "This page contains no prompts."),
+        )
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "w", encoding="utf-8", errors="replace") as file:
+        if show_prompts and path.is_file():
+            os.chmod(path, 0o600)  # before anything is in it
+        file.write(page)
+    return path
+
+
+def _plot(title: str, caption: str, draw: Callable[..., None], *data: Any) -> _Plot:
+    # As an image, an SVG can run nothing, and its ids can't collide with another's.
+    encoded = base64.b64encode(plots.svg(draw, *data).encode("utf-8", "replace")).decode()
+    return _Plot(title, caption, f"data:image/svg+xml;base64,{encoded}")
+
+
+def _contenders(manifest: Manifest) -> Table:
+    rows = [list(row) for row in card.score_rows(manifest)]
+    return Table("Beside the baselines, on the rows held out in training", list(card.SCORE_HEADINGS), rows)
+
+
+def _predictions(predictions: Predictions, result: Result) -> _Section:
+    found = [
+        _plot("Lengths", "The dashed lines divide short, medium and long.", plots.lengths, predictions),
+        _plot(
+            "Predicted against actual",
+            "A queue needs only the upward trend, not exact lengths.",
+            plots.predicted_against_actual,
+            predictions,
+        ),
+    ]
+    if confusion := result["metrics"]["confusion"]:
+        caption = "On the dashed line, probabilities mean what they say. Larger dots hold more rows."
+        found.append(_plot("Calibration", caption, plots.calibration, result["calibration"]))
+        found.append(_plot("Confusion", "Each row adds up to 100%.", plots.confusion, confusion))
+    return _Section("Predictions", plots=found)
+
+
+def _queue(predictions: Predictions, steady: Result) -> _Section:
+    burst = simulate(predictions, Scenario(burst=100, seeds=30))
+    # Under steady load the median hides what long requests pay.
+    mean, median = ("mean_latency_s", "mean latency"), ("p50_latency_s", "median latency")
+    found = [
+        _plot("At load 0.8", tables.queue_setup(steady), plots.queue, steady["policies"], *mean),
+        _plot("In a burst", tables.queue_setup(burst), plots.queue, burst["policies"], *median),
+    ]
+    table = tables.policy_table(steady)
+    table = replace(table, title=f"At load 0.8. {table.title}")
+    text = " ".join(tables.queue_advice(steady))
+    return _Section(
+        "How much less would people wait?",
+        [f"{text} For your own load and slots, run `outlen simulate`.", " ".join(tables.queue_basis(steady))],
+        found,
+        [table],
+    )
+
+
+def _training(manifest: Manifest, variant: str) -> _Section:
+    training, found, text = manifest.training, [], []
+    if shares := (training.get("importance") or {}).get(variant):
+        found.append(
+            _plot(
+                "Feature importance",
+                "Each feature's share of how far predictions move when it is shuffled.",
+                plots.importance,
+                shares,
+            )
+        )
+    curve = [point for point in training.get("learning_curve") or () if point.get("tau") is not None]
+    if len(curve) > 1:
+        curve.sort(key=lambda point: point["rows"])
+        found.append(_plot("Would more traces help?", more_traces_answer(curve), plots.learning_curve, curve))
+    methods = {"scratch": "from scratch", "adapt": "by adapting {}", "rescale": "by rescaling {}"}
+    methods["length"] = "to go by prompt length alone, since nothing did clearly better"
+    if method := methods.get(training.get("method", "")):
+        text.append(f"Trained {method.format(training.get('base'))}, on {manifest.data.train_rows:,} traces.")
+    return _Section("Training", text, found)
+
+
+def more_traces_answer(curve: Sequence[Mapping[str, float]]) -> str:
+    """Read the slope of a learning curve, over its last three points since one step is noisy."""
+    rows, taus = (np.array([point[key] for point in curve[-3:]], float) for key in ("rows", "tau"))
+    if rows.min() < 1 or rows.min() == rows.max():
+        return "There are too few points to tell."
+    slope = np.polyfit(np.log2(rows), taus, 1)[0]
+    if slope >= 0.01:
+        answer = "Yes" if slope >= 0.02 else "A little"
+        return f"{answer}: tau is still rising, by about {slope:.2f} each time the traces double."
+    if rows.max() < 500:
+        return "The curve is nearly flat, but with so few traces it is mostly noise. Try twice as many."
+    return "Probably not: the curve has levelled off."
+
+
+def _misses(predictions: Predictions, count: int = 15) -> Table:
+    ranks = [np.argsort(np.argsort(values)) for values in (predictions.actual, predictions.key)]
+    gaps = ranks[0] - ranks[1]
+    gaps = np.where(
+        predictions.censored, np.maximum(gaps, 0), np.abs(gaps)
+    )  # a cut-off answer may have been any longer
+    title, spec = ("P(long)", ".0%") if predictions.expected is None else ("expected", ",.0f")
+    rows = [
+        [
+            shorten(predictions.traces[row].prompt, 300),
+            number(predictions.key[row], spec),
+            number(predictions.actual[row], ",.0f") + "+" * bool(predictions.censored[row]),
+        ]
+        for row in np.argsort(-gaps, kind="stable")[:count]
+    ]
+    return Table("Furthest from their right place in the order", ["", title, "actual"], rows)

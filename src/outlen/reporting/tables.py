@@ -1,0 +1,282 @@
+"""Results as tables and sentences of plain text, for the terminal and the report alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from outlen.common.classes import ENOUGH_PROMPTS, LABELS
+from outlen.scheduling.policy import DEFAULT_AGEING
+from outlen.traces.report import plural
+
+Result = Mapping[str, Any]
+
+POLICIES = {"fcfs": "first come", "prompt_length": "prompt length", "predicted": "predicted", "oracle": "oracle"}
+MAX_PARTS = 12
+_METRICS = {
+    "tau": ("Kendall's tau-b", ".2f"),
+    "pair_accuracy": ("(short, long) pairs in order", ".1%"),
+    "balanced_accuracy": ("Balanced accuracy", ".1%"),
+    "calibration_error": ("Calibration error", ".1%"),
+    "mae_tokens": ("Mean error, tokens", ",.0f"),
+    "median_error_tokens": ("Median error, tokens", ",.0f"),
+    "length_ratio": ("Actual over expected tokens", ".2f"),
+    "p90_coverage": ("Answers within p90_tokens", ".1%"),
+}
+_RULES = {"optimistic": "optimistic", "max_tokens": "reserve max_tokens", "p90": "p90_tokens", "oracle": "oracle"}
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    labels: int = 1  # how many of the first columns are words, not numbers
+
+
+def number(value: float | None, spec: str) -> str:
+    """`spec` is a format, or "s" for seconds."""
+    if value is None:
+        return "-"
+    if spec == "s":
+        spec = ",.0f" if value >= 100 else ".1f" if value >= 1 else ".2g"
+    elif spec == "+.0%" and -1 < value <= -0.995:
+        value, spec = max(value, -0.999), "+.1%"  # a wait that is still there must not read as -100%
+    return format(value, spec)
+
+
+def ranged(values: Result, name: str, spec: str) -> str:
+    """A value, with its interval when it has one."""
+    text, interval = number(values.get(name), spec), values.get("intervals", {}).get(name)
+    ends = [number(end, spec).rstrip("%") for end in interval or ()]
+    return f"{text} ({ends[0]} to {ends[1]})" if len(set(ends)) == 2 else text
+
+
+def metrics_table(result: Result) -> Table:
+    own, baseline = result["metrics"], result["baselines"]["prompt_length"]
+    rows = [
+        [title, ranged(own, name, spec), ranged(baseline, name, spec) if name in baseline else ""]
+        for name, (title, spec) in _METRICS.items()
+        if own[name] is not None or name in baseline
+    ]
+    return Table("Scores, with 95% intervals", ["", "model", "prompt length"], rows)
+
+
+def confusion_table(confusion: list[list[int]]) -> Table:
+    rows = [[f"actually {label}", *(f"{n:,}" for n in row)] for label, row in zip(LABELS, confusion, strict=True)]
+    return Table("Confusion", ["", *(f"said {label}" for label in LABELS)], rows)
+
+
+def breakdown_tables(result: Result) -> list[Table]:
+    columns = {
+        "rows": ("rows", ","),
+        "tau": ("tau", ".2f"),
+        "prompt_length_tau": ("prompt length tau", ".2f"),
+        "mae_tokens": ("mean error", ",.0f"),
+        "length_ratio": ("actual/expected", ".2f"),
+        "p90_coverage": ("in p90", ".0%"),
+    }
+    columns = {key: column for key, column in columns.items() if result["metrics"].get(key, 0) is not None}
+    tables = []
+    for name, found in result["breakdown"].items():
+        parts = found["parts"]
+        if found["values"] < 2 or not parts:
+            continue
+        shown = [(shorten(part["name"] or "(not given)", 40), part) for part in parts[:MAX_PARTS]]
+        if rest := found["unscored_rows"] + sum(part["rows"] for part in parts[MAX_PARTS:]):
+            shown.append((f"({found['values'] - len(shown):,} smaller)", {"rows": rest}))
+        shown.append(("mean within", {key: found[f"within_{key}"] for key in ("tau", "prompt_length_tau")}))
+        rows = [
+            [label, *(number(part[key], spec) if key in part else "" for key, (_, spec) in columns.items())]
+            for label, part in shown
+        ]
+        tables.append(
+            Table(f"By {'LLM' if name == 'llm' else name}", ["", *(title for title, _ in columns.values())], rows)
+        )
+    return tables
+
+
+def shorten(text: str, limit: int) -> str:
+    """One line of at most `limit` characters."""
+    line = " ".join(text[: 4 * limit].split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def queue_setup(result: Result) -> str:
+    setup = result["setup"]
+    if setup["arrivals"] == "burst":
+        arrivals = f"A burst of {setup['requests']:,} requests"
+    else:
+        kind = "Poisson" if setup["arrivals"] == "poisson" else "recorded"
+        arrivals = (
+            f"{setup['requests']:,} {kind} arrivals at load {round(setup['load'], 3 if setup['load'] < 1 else 1):,g}"
+        )
+    if setup["mix"]:
+        shares = [f"{share:.0%} {label}" for label, share in zip(LABELS, setup["mix"], strict=True) if share]
+        arrivals += f" ({', '.join(shares)})"
+    replicas = f"{setup['replicas']} replicas of " if setup["replicas"] > 1 else ""
+    return (
+        f"{arrivals}, {replicas}{plural(setup['slots'], 'slot')}, ageing {setup['ageing'] or 'off'}, "
+        f"{plural(setup['seeds'], 'seed')}. A request holds its slot for {number(setup['mean_service_s'], 's')} s "
+        "on average."
+    )
+
+
+def queue_basis(result: Result) -> list[str]:
+    """Where the service times came from, and what that means for reading the figures."""
+    setup, rows = result["setup"], result["rows"]
+    stated = f"the answers' tokens at {setup['tokens_per_second']:.4g} a second"
+    if not (measured := setup["measured_rows"]):
+        lines = [f"Service times are {stated} (--tokens-per-second), not measurements."]
+    else:
+        speed = f"as measured in the traces, at {number(setup['measured_tokens_per_second'], 's')} tokens a second"
+        lines = [f"Service times are {speed}" + f", for {measured:,} rows; else {stated}" * (measured < rows) + "."]
+    if setup["overlapped"]:
+        lines.append(
+            "Those requests ran beside one another, so each may have been much slower than it would be alone. "
+            "For another speed, give `outlen simulate` the options `--ignore-timings --tokens-per-second RATE`."
+        )
+    if rows < ENOUGH_PROMPTS:
+        lines.append(f"With only {plural(rows, 'trace')} to draw from, the figures are rougher than their intervals.")
+    return lines
+
+
+def policy_table(result: Result) -> Table:
+    rows = [
+        [
+            POLICIES[name],
+            ranged(own, "mean_wait_s", "s"),
+            "" if name == "fcfs" else ranged(own["gains"], "share_of_oracle", ".0%"),
+            *(
+                "" if name == "fcfs" else number(own["gains"][key], "+.0%")
+                for key in ("short_p50_change", "long_mean_change")
+            ),
+        ]
+        for name, own in result["policies"].items()
+    ]
+    header = ["", "mean wait, s", "share of oracle's gain", "short P50", "long mean"]
+    return Table("Waits (95% intervals over seeds), and changes in latency", header, rows)
+
+
+def class_table(result: Result) -> Table:
+    rows = []
+    for label in LABELS:
+        for position, (name, own) in enumerate(result["policies"].items()):
+            if stats := own["classes"][label]:
+                times = [number(stats[f"{stat}_latency_s"], "s") for stat in ("mean", "p50", "p95", "p99")]
+                rows.append(["" if position else label, POLICIES[name], *times])
+    return Table("Seconds from arrival to the last token", ["", "", "mean", "P50", "P95", "P99"], rows, labels=2)
+
+
+def queue_tables(result: Result) -> list[Table]:
+    tables = [policy_table(result), class_table(result)]
+    if separate := result["separate_queues"]:
+        rows = [
+            [POLICIES[name], *(ranged(stats, "mean_wait_s", "s") for stats in (own, separate[name]))]
+            for name, own in result["policies"].items()
+        ]
+        each = "replica" if result["setup"]["replicas"] > 1 else "slot"
+        tables.append(Table("Mean wait in seconds, by layout", ["", "one shared queue", f"one for each {each}"], rows))
+    if result["ageing"]:
+        rows = [
+            [
+                f"{row['ageing'] or 'off'}" + " (recommended)" * (row["ageing"] == result["recommended_ageing"]),
+                number(row["mean_wait_s"], "s"),
+                *(number(row["gains"][key], "+.0%") for key in ("short_p50_change", "long_p99_change")),
+                number(row["max_wait_s"], "s"),
+            ]
+            for row in result["ageing"]
+        ]
+        tables.append(
+            Table(
+                "Ageing, with predicted order", ["", "mean wait, s", "short P50", "long P99", "longest wait, s"], rows
+            )
+        )
+    return tables
+
+
+def queue_advice(result: Result) -> list[str]:
+    policies = result["policies"]
+    if not result["ordering_matters"]:
+        saved = number(policies["fcfs"]["mean_wait_s"] - policies["oracle"]["mean_wait_s"], "s")
+        busy = policies["fcfs"]["mean_wait_s"] > result["setup"]["mean_service_s"]
+        cause = "The requests are too alike" if busy else "The load is too low"
+        return [
+            f"{cause} for ordering to matter: even the oracle saves only {saved} s of the "
+            f"{number(policies['fcfs']['mean_latency_s'], 's')} s that a request takes."
+        ]
+    gains = policies["predicted"]["gains"]
+    if (gains["intervals"]["mean_wait_change"] or [gains["mean_wait_change"]])[-1] >= 0:
+        change = ranged(gains, "mean_wait_change", "+.0%")
+        return [f"This model does not clearly shorten the mean wait: {change}. Train one on these traces."]
+    lines = [
+        f"Predicted order cuts the mean wait by {-gains['mean_wait_change']:.0%}, which is "
+        f"{number(gains['share_of_oracle'], '.0%')} of what the oracle saves."
+    ]
+    if gains["short_p50_change"] is not None:
+        lines.append(f"Short requests' median latency changes by {ranged(gains, 'short_p50_change', '+.0%')}.")
+    if gains["long_mean_change"] is not None:
+        lines.append(
+            f"The price for long requests: {gains['long_mean_change']:+.0%} in mean latency, and "
+            f"{gains['long_p99_change']:+.0%} at P99."
+        )
+    if policies["prompt_length"]["mean_wait_s"] < policies["predicted"]["mean_wait_s"]:
+        lines.append("Ordering by prompt length does better than this model here.")
+    if (result["setup"]["load"] or 0) >= 1:
+        lines.append("At this load the queue only grows, so the seconds depend on the run's length. Try --load 0.8.")
+    best = result["recommended_ageing"]
+    if rows := {row["ageing"]: row["gains"]["mean_wait_change"] for row in result["ageing"]}:
+        kept = rows[best] / rows[0.0] if rows[0.0] < 0 else 1.0
+        default = " (the default)" * (best == DEFAULT_AGEING)
+        lines.append(
+            f"Recommended: `outlen serve --ageing {best}`{default}. It keeps {min(kept, 1):.0%} of the saving."
+        )
+    elif result["setup"]["arrivals"] == "burst":
+        lines.append(f"Ageing does not reorder requests that arrive together, so keep serve's default of {best}.")
+    return lines
+
+
+def kv_tables(result: Result) -> list[Table]:
+    setup = result["setup"]
+    titles = {
+        "equal": f"Equal requests: {setup['equal_prompt_tokens']:,} tokens in, {setup['equal_output_tokens']:,} out",
+        "traces": "The traces' own lengths, with 95% intervals over seeds",
+    }
+    header = ["admission", "share of ceiling", "tokens/step", "evictions each", "wasted"]
+    return [
+        Table(titles[workload], header, [_kv_row(rule, own) for rule, own in rules.items()])
+        for workload, rules in result["kv"].items()
+    ]
+
+
+def _kv_row(rule: str, own: Result) -> list[str]:
+    return [
+        _RULES[rule] + ", paced" * own["paced"],
+        ranged(own, "efficiency", ".0%"),
+        number(own["tokens_per_step"], ",.1f"),
+        number(own["evictions_per_request"], ".2f"),
+        number(own["wasted_share"], ".1%"),
+    ]
+
+
+def kv_advice(result: Result) -> list[str]:
+    equal, mixed = result["kv"]["equal"], result["kv"]["traces"]
+    optimistic = mixed["optimistic"]
+    lines = [
+        f"Optimistic admission loses {max(0, 1 - equal['optimistic']['efficiency']):.0%} of the ceiling's throughput "
+        f"on equal requests, and {max(0, 1 - optimistic['efficiency']):.0%} on the traces' own lengths."
+    ]
+    if p90 := mixed.get("p90"):
+        lines.append(
+            f"On the traces, admission by p90_tokens gives {p90['efficiency'] / mixed['max_tokens']['efficiency']:.2f} "
+            f"times the throughput of reserving max_tokens ({result['setup']['max_tokens']:,}), and "
+            f"{1 + p90['change_from_optimistic']:.2f} times that of optimistic admission, with "
+            f"{p90['evictions_per_request']:.2f} evictions a request against {optimistic['evictions_per_request']:.2f}."
+        )
+        slower = -p90["change_from_optimistic"] / p90["tokens_per_step"]
+        spared = optimistic["reread_per_token"] - p90["reread_per_token"]
+        if slower > 0 and spared > 0:
+            lines.append(
+                "Reading a prompt again is free in this model. Counting it, p90_tokens beats optimistic admission "
+                f"on an engine that reads under {spared / slower:,.0f} prompt tokens in the time of one step."
+            )
+    return lines

@@ -1,0 +1,1 @@
+"""The queue and KV-cache simulators."""

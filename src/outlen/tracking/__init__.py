@@ -1,0 +1,1 @@
+"""All that uses MLflow: runs, the model registry and the UI."""

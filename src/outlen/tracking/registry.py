@@ -1,0 +1,160 @@
+"""A mirror of a zoo's versions and aliases in MLflow's model registry. The zoo is the source of truth."""
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
+from importlib.metadata import version as installed_version
+from pathlib import Path
+
+import mlflow.pyfunc
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+from mlflow.models import ModelSignature
+from mlflow.types.schema import Array, ColSpec, DataType, Schema
+
+import outlen
+from outlen.errors import OutlenError
+from outlen.tracking.uri import artifact_location, tracking_uri
+from outlen.zoo.card import figure, tau
+from outlen.zoo.extract import pull
+from outlen.zoo.resolve import Found
+from outlen.zoo.version import identity
+
+EXPERIMENT = "outlen-registry"
+"""Holds the files of a version whose training run is not on this server."""
+
+SIGNATURE = ModelSignature(
+    Schema([ColSpec("string")]),  # with a name, MLflow would refuse a plain list of prompts
+    Schema(
+        [
+            ColSpec("string", "label"),
+            ColSpec(Array(DataType.double), "probabilities"),
+            ColSpec("double", "expected_tokens"),
+            ColSpec("double", "p90_tokens"),
+        ]
+    ),
+)
+
+_DEFAULTS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # the default waits minutes for a server that is down
+    "MLFLOW_UV_AUTO_DETECT": "false",  # would upload the lock file of whatever project is in the working folder
+    "MLFLOW_RECORD_ENV_VARS_IN_MODEL_LOGGING": "false",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",  # for a server that keeps its artifacts on S3
+}
+
+
+@dataclass(frozen=True)
+class Registered:
+    version: int  # MLflow numbers versions itself, so this can differ from the zoo's
+    uri: str
+    aliases: tuple[str, ...]
+    registry: str
+
+
+def registry_address() -> str:
+    """For messages, so without any password."""
+    return _without_passwords(os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri())
+
+
+def _without_passwords(text: str) -> str:
+    return re.sub(r"://[^/\s]*@", "://", text)
+
+
+def check_alias(alias: str) -> None:
+    if not re.fullmatch(r"[\w-]+", alias) or re.fullmatch(r"latest|v\d+", alias, re.IGNORECASE):
+        raise OutlenError(
+            f"MLflow does not allow the alias {alias!r} (no dots, 'latest' or 'v3'). "
+            "Choose another, or add --no-register."
+        )
+
+
+def is_registered(name: str) -> bool:
+    with _client() as client:
+        return bool(client.search_registered_models(f"name = '{name}'"))
+
+
+def register(found: Found) -> Registered:
+    """Register a published version unless it is there already, and give it the aliases that it has in the zoo."""
+    manifest, same = found.manifest, identity(found.manifest)
+    with _client() as client:
+        try:
+            client.create_registered_model(manifest.name, description="Predicts the length of an LLM's answer.")
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        twins = client.search_model_versions(f"name = '{manifest.name}' and tags.outlen_identity = '{same}'")
+        number = min(int(twin.version) for twin in twins) if twins else _add_version(client, found, same)
+        aliases = []
+        for alias in found.aliases:
+            with suppress(OutlenError):  # one that was set with --no-register, because MLflow forbids it
+                check_alias(alias)
+                client.set_registered_model_alias(manifest.name, alias, str(number))
+                aliases.append(alias)
+    return Registered(number, f"models:/{manifest.name}/{number}", tuple(aliases), registry_address())
+
+
+def _add_version(client: MlflowClient, found: Found, same: str) -> int:
+    manifest = found.manifest
+    place = f"models/{manifest.name}-{manifest.version}-{same[:12]}"
+    with tempfile.TemporaryDirectory(prefix="outlen-") as scratch:
+        pull(found, Path(scratch, "version"))
+        mlflow.pyfunc.save_model(
+            os.path.join(scratch, "model"),
+            python_model=str(Path(__file__).with_name("registry_model.py")),
+            artifacts={"version": os.path.join(scratch, "version")},
+            signature=SIGNATURE,
+            input_example=["Why is the sky blue?", "Write an essay on the history of tea."],
+            pip_requirements=[f"outlen=={outlen.__version__}", f"mlflow=={installed_version('mlflow')}"],
+        )
+        run_id = _run_for(client, found)
+        client.log_artifacts(run_id, os.path.join(scratch, "model"), place)
+    created = client.create_model_version(
+        manifest.name,
+        f"{client.get_run(run_id).info.artifact_uri}/{place}",
+        run_id,
+        tags={"outlen_version": manifest.version, "outlen_identity": same, "outlen_variant": manifest.default_variant},
+        description=(
+            f"{found.ref}. Held-out tau {figure(tau(manifest))}; "
+            f"prompt length gets {figure(tau(manifest, 'prompt_length'))}."
+        ),
+    )
+    return int(created.version)
+
+
+def _run_for(client: MlflowClient, found: Found) -> str:
+    """The run that trained it, if this server has that run. Otherwise a new one."""
+    if trained_in := found.manifest.mlflow_run:
+        with suppress(MlflowException):
+            if client.get_run(trained_in).info.lifecycle_stage == "active":
+                return trained_in
+    if experiment := client.get_experiment_by_name(EXPERIMENT):
+        experiment_id = experiment.experiment_id
+        if experiment.lifecycle_stage == "deleted":  # it keeps its name, and takes no runs
+            client.restore_experiment(experiment_id)
+    else:
+        experiment_id = client.create_experiment(EXPERIMENT, artifact_location(tracking_uri()))
+    run_id: str = client.create_run(experiment_id, run_name=found.ref).info.run_id
+    client.set_terminated(run_id)
+    return run_id
+
+
+@contextmanager
+def _client() -> Iterator[MlflowClient]:
+    added = {name: value for name, value in _DEFAULTS.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield MlflowClient(tracking_uri(), os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri())
+    except OutlenError:
+        raise
+    except Exception as error:  # MLflow passes on the errors of requests, SQLAlchemy and boto as they are
+        raise OutlenError(f"MLflow at {registry_address()} failed: {_without_passwords(str(error))}") from error
+    finally:
+        for name in added:
+            del os.environ[name]
