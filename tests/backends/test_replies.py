@@ -18,7 +18,6 @@ from outlen.request.protocols import (
     PROTOCOLS,
     RESPONSES,
     protocol_for,
-    request_fields,
 )
 from outlen.traces.record import from_dict
 from outlen.traces.store import encode
@@ -270,17 +269,3 @@ def test_junk_is_never_an_answer(protocol, chunks):
 def test_routes():
     assert protocol_for("/v1/chat/completions?x=1") is protocol_for("/chat/completions/") is OPENAI_CHAT
     assert [protocol_for(path) for path in ("/api/embed", "/v1/messages/count_tokens", "/")] == [None] * 3
-
-
-def test_request_fields_in_each_spelling():
-    turns = [{"role": "user", "content": "one"}, {"role": "assistant", "content": "four"}]
-    last = {"role": "user", "content": [{"type": "input_text", "text": "two"}, {"type": "image", "data": "AAAA"}]}
-    result = {"role": "user", "content": [{"type": "tool_result", "content": ""}]}
-    for protocol, request in (
-        (OPENAI_CHAT, {"messages": [{"role": "system", "content": "be"}, *turns, last]}),
-        (RESPONSES, {"instructions": "be", "input": [*turns, {"type": "function_call"}, last]}),
-        (MESSAGES, {"system": [{"type": "text", "text": "be"}], "messages": [*turns, last, result]}),
-    ):
-        fields = request_fields(protocol, request | {"tools": [{}, {}]})
-        names = ("prompt", "system", "turn", "previous_answer_chars", "context_chars", "tools")
-        assert [fields[name] for name in names] == ["two", "be", 2, 4, 12, 2]

@@ -110,18 +110,6 @@ def test_the_llm_and_the_thinking_flag_reach_the_model(evaluate):
     assert found["metrics"]["length_ratio"] == pytest.approx(1)
 
 
-def test_groups_link_through_shared_prompts():
-    rows = [("a", "x"), ("b", "x"), (" B", "y"), ("c", "y"), ("d", None), ("e", "z")]
-    groups = evaluation.linked_groups([Trace(prompt=prompt, group=group) for prompt, group in rows])
-    assert len(set(groups[:4])) == 1 and len(set(groups)) == 3
-
-
-def test_a_stock_phrase_does_not_chain_conversations():
-    chats = [Trace(prompt=prompt, group=f"c{n}") for n in range(9) for prompt in ("hi", f"Question {n}", "thanks")]
-    repeats = [Trace(prompt="The same question", group=f"r{n}") for n in range(9)]
-    assert [len(set(evaluation.linked_groups(rows))) for rows in (chats, repeats)] == [9, 1]
-
-
 def test_a_sure_but_tiny_gain_is_not_better_than_prompt_length(tmp_path):
     scored = predict_traces(open_model(str(toy_version(tmp_path / "toy"))), toy_traces())
     result = evaluation.evaluate(scored)

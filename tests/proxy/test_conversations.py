@@ -1,16 +1,17 @@
 import pytest
 
 from outlen.proxy.conversations import Conversations
+from outlen.request.record import Request, Turn
 from outlen.traces.kinds import kind_of
 from outlen.traces.redact import redact
 
 
 def talk(*texts):
-    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+    return Request(tuple(Turn(("user", "assistant")[number % 2], text) for number, text in enumerate(texts)))
 
 
 def task(instruction, *texts):
-    history = "\n".join(f"{turn['role'].upper()}: {turn['content']}" for turn in talk(*texts))
+    history = "\n".join(f"{turn.role.upper()}: {turn.text}" for turn in talk(*texts).turns)
     return f"### Task:\n{instruction}\n### Chat History:\n<chat_history>\n{history}\n</chat_history>"
 
 
@@ -37,8 +38,8 @@ def test_kinds(prompt, kind):
 
 
 def test_turns_share_a_group_across_restarts_and_system_prompts():
-    first = Conversations().group([{"role": "system", "content": "It is 9:00"}, *talk("Soup?")])
-    later = Conversations().group([{"role": "system", "content": "It is 9:05"}, *talk("Soup?", "Leek.", "And bread?")])
+    first = Conversations().group(Request(talk("Soup?").turns, "It is 9:00"))
+    later = Conversations().group(Request(talk("Soup?", "Leek.", "And bread?").turns, "It is 9:05"))
     assert first == later != Conversations().group(talk("And bread?"))
 
 

@@ -8,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outlen.errors import OutlenError
-from outlen.request.messages import conversation_fields
+from outlen.request.parser import as_request
 from outlen.traces import store
-from outlen.traces.formats import chats
 from outlen.traces.read import ReadReport, read_prompts, read_traces
 from outlen.traces.record import from_dict
 from support.traces import (
@@ -97,14 +96,6 @@ def test_usage_summed_over_several_choices_is_not_one_answers_length(tmp_path):
 def test_other_columns_are_kept_but_not_credentials(tmp_path):
     row = {"prompt": "Soup?", "output_tokens": 4, "team": "a", "api_key": "k", "meta": {"Authorization": "k", "n": 1}}
     assert read(tmp_path / "a.jsonl", jsonl(row))[0][0].extra == {"team": "a", "meta": {"n": 1}}
-
-
-@given(st.lists(st.tuples(st.sampled_from(["system", "user", "assistant", "tool"]), st.text("ab", min_size=1))))
-@settings(max_examples=50)
-def test_imported_and_collected_conversations_have_the_same_fields(turns):
-    messages = [*({"role": role, "content": text} for role, text in turns), user("Last")]
-    found = chats.request_fields(messages)
-    assert {name: found.get(name) for name in conversation_fields(messages)} == conversation_fields(messages)
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -241,7 +232,7 @@ def test_a_role_however_it_is_spelled(tmp_path, role):
     messages = [user("Soup?"), assistant("Leek."), {"role": role, "content": "Bread?"}, assistant("Rye.")]
     path = save(tmp_path / "log.jsonl", jsonl({"messages": messages}))
     assert [trace.prompt for trace in read_traces(path)] == ["Soup?", "Bread?"]
-    assert conversation_fields(messages)["prompt"] == "Bread?"
+    assert as_request(messages).turns[-2].text == "Bread?"
 
 
 @pytest.mark.parametrize("count", [{}, {"output_tokens": 5}])

@@ -1,7 +1,7 @@
 import pytest
 
-from outlen.common.classes import ENOUGH_PROMPTS, MIN_PROMPTS
 from outlen.errors import OutlenError, UsageError
+from outlen.traces.grouping import ENOUGH_REQUESTS, MIN_REQUESTS
 from outlen.traces.record import Trace
 from outlen.traces.select import select_traces
 from outlen.traces.store import TraceWriter, default_file
@@ -75,14 +75,14 @@ def test_summary(cli, tmp_path):
         800: 1,
     }
     shown = cli("traces", path)
-    assert f"collect at least {MIN_PROMPTS - 4} more" in shown.out
+    assert f"Collect at least {MIN_REQUESTS - 4} more" in shown.out
     assert "\x1b" not in shown.out
     assert "hides the long class" in shown.err
 
 
 @pytest.mark.parametrize(
     ("count", "expected"),
-    [(MIN_PROMPTS - 1, [False, False]), (MIN_PROMPTS, [True, False]), (ENOUGH_PROMPTS, [True, True])],
+    [(MIN_REQUESTS - 1, [False, False]), (MIN_REQUESTS, [True, False]), (ENOUGH_REQUESTS, [True, True])],
 )
 def test_enough(cli, count, expected):
     save(default_file("x"), jsonl(*(row(f"p{n}") for n in range(count))))

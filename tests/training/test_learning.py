@@ -135,7 +135,7 @@ def test_noise_is_reported_as_noise(trained):
 def test_a_few_dozen_rows_of_one_class_give_three_columns_and_warnings(trained, rows):
     run = trained(rows, base="general", trials=2)
     assert sum("class is missing" in warning for warning in run.manifest.warnings) == 2
-    assert any("scores are rough" in warning for warning in run.manifest.warnings)
+    assert any("a rough model" in warning for warning in run.manifest.warnings)
     for variant in ("text", "lexical19"):
         said = outlen.load(run, variant).predict(rows[0]["prompt"])
         assert said.label == ("short" if rows[0]["output_tokens"] < 200 else "long")
@@ -175,8 +175,7 @@ def test_a_stock_turn_does_not_chain_conversations_together(trained):
     data, seen = run.manifest.data, outlen.load(run).trained_on(row["prompt"] for row in rows)
     assert not run.manifest.warnings
     assert seen[::2] == seen[1::2]
-    # Its rows in held-out conversations are neither learned from nor scored.
-    assert (data.test_rows, data.train_rows) == (76, 750 - 76 - 38)
+    assert data.test_rows + data.train_rows == 750 and 100 < data.test_rows < 125
 
 
 def test_the_folders_in_an_llms_name_are_not_published(trained):

@@ -2,12 +2,13 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlen.traces.record import Trace, prompt_key
+from outlen.traces.grouping import families
+from outlen.traces.record import Trace
 from outlen.training import split
 
 
 def held_out(traces, seed=0):
-    family = split.families(traces, [prompt_key(trace.prompt) for trace in traces], np.zeros(len(traces), bool))
+    family = np.array(families(traces))
     return family, *split.hold_out(traces, family, np.ones(len(traces), bool), 0.2, seed)
 
 

@@ -12,9 +12,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from msgspec.structs import asdict
+
 from outlen.backends.dialects import Tally, read_event
 from outlen.backends.framing import DONE, MAX_EVENT_BYTES, Framer
-from outlen.request.protocols import Protocol, is_streamed, request_fields
+from outlen.request.llm_names import llm_key
+from outlen.request.parser import parse
+from outlen.request.protocols import Protocol, is_streamed
+from outlen.request.shape import shape_of
 from outlen.traces.kinds import kind_of
 from outlen.traces.record import Trace
 
@@ -144,7 +149,7 @@ class ReplyParser:
 
 def make_trace(protocol: Protocol, request: Mapping[str, Any], reply: Reply, **fields: Any) -> Trace:
     """The trace of one exchange. `fields` adds or overrides what only the caller knows, such as `latency_ms`."""
-    asked = request_fields(protocol, request)
+    asked = asdict(shape_of(parse(request)))
     reason, cap = reply.finish_reason, asked["max_tokens"]
     # Local servers call a cut-off response "completed".
     if protocol.dialect == "responses" and cap and (reply.output_tokens or 0) >= cap:
@@ -152,6 +157,10 @@ def make_trace(protocol: Protocol, request: Mapping[str, Any], reply: Reply, **f
     # Ollama ignores some spellings of the cap, and a cap that was not applied says nothing about the answer.
     if cap and reason != "length" and reply.count_source != "estimate" and (reply.output_tokens or 0) > cap:
         asked["max_tokens"] = None
+    if reply.model and llm_key(reply.model) != llm_key(asked["model"] or ""):
+        asked["model_asked"] = asked["model"] or ""
+    if reply.thinking or asked["thinking"]:
+        asked["thinking_asked"] = {True: "on", False: "off", None: "default"}[asked["thinking"]]
     values = {
         **asked,
         "id": uuid.uuid4().hex,

@@ -17,7 +17,8 @@ from outlen.backends.discover import Backend
 from outlen.bench.load import Plan, Record, Run
 from outlen.common.classes import LABELS, THRESHOLDS, class_of
 from outlen.replay.jobs import row_messages
-from outlen.request.messages import conversation_fields
+from outlen.request.parser import as_request
+from outlen.request.shape import shape_of
 from outlen.traces.read import PromptRow
 from outlen.traces.record import now
 
@@ -87,7 +88,7 @@ def describe_setup(backend: Backend, hardware: str | None = None) -> dict[str, A
 def describe_inputs(rows: Sequence[PromptRow], records: Sequence[Record]) -> dict[str, Any]:
     return {
         "distinct_prompts": len({row.prompt for row in rows}),
-        "input_chars": distribution([conversation_fields(row_messages(row))["context_chars"] for row in rows]),
+        "input_chars": distribution([shape_of(as_request(row_messages(row))).context_chars or 0 for row in rows]),
         "input_tokens": distribution([record.prompt_tokens for record in records if record.prompt_tokens]),
     }
 

@@ -9,10 +9,6 @@ LABELS: tuple[Label, Label, Label] = ("short", "medium", "long")
 THRESHOLDS: Thresholds = (200, 800)
 """Short is under the first number of tokens, long is the second or more. Clairvoyant assumes these."""
 
-MIN_PROMPTS = 30
-"""`train` refuses fewer distinct prompts than this."""
-ENOUGH_PROMPTS = 200
-"""Below this, `train` warns that its figures are rough."""
 RARE_CLASS = 10
 """A class with fewer answers than this gets a warning."""
 

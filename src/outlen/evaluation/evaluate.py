@@ -1,20 +1,16 @@
 """Score a model on traces: the result behind `outlen evaluate` and the report."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from outlen.common.classes import LABELS, MIN_PROMPTS
+from outlen.common.classes import LABELS
 from outlen.evaluation.metrics import RESAMPLES, Ints, bootstrap, calibration, known_classes, score
 from outlen.evaluation.predictions import Predictions
 from outlen.evaluation.verdict import judge
-from outlen.traces.record import Trace, prompt_key
+from outlen.traces.grouping import MIN_REQUESTS, families
 
 BREAKDOWNS = {"llm": "model", "source": "source", "kind": "kind"}
-STOCK_GROUPS = 3
-"""A prompt that is in more groups than this is a stock phrase."""
 _ORDERING = ("tau", "pair_accuracy")
 _IN_TOKENS = ("mae_tokens", "median_error_tokens", "bias_tokens")
 _WITH_INTERVAL = (*_ORDERING, *_IN_TOKENS, "balanced_accuracy", "p90_coverage", "length_ratio")
@@ -30,7 +26,7 @@ def evaluate(predictions: Predictions, seed: int = 0, resamples: int = RESAMPLES
         found = {name: own[name] for name in _WITH_INTERVAL}
         return found | {"tau_gain": gain} | {f"baseline_{name}": baseline[name] for name in _ORDERING}
 
-    rows, groups = np.arange(len(predictions.traces)), linked_groups(predictions.traces)
+    rows, groups = np.arange(len(predictions.traces)), families(predictions.traces)
     intervals = bootstrap(measure, len(rows), groups, seed, resamples)
     baseline_intervals = {name: intervals.pop(f"baseline_{name}") for name in _ORDERING}
     classes = known_classes(predictions.actual, predictions.censored, predictions.thresholds)
@@ -48,31 +44,6 @@ def evaluate(predictions: Predictions, seed: int = 0, resamples: int = RESAMPLES
         "notes": list(predictions.notes),
     }
     return result | {"verdict": judge(result, predictions)}
-
-
-def linked_groups(traces: Sequence[Trace]) -> list[Hashable]:
-    """One id for rows that share a `group` or a prompt, even through other rows. They are not independent evidence.
-
-    A stock phrase such as "thanks" would chain most conversations into one, so it links only those that say no more.
-    """
-    parents: dict[Hashable, Hashable] = {}
-
-    def root(key: Hashable) -> Hashable:
-        while (parent := parents.setdefault(key, key)) != key:
-            parents[key] = key = parents[parent]
-        return key
-
-    keys = [prompt_key(trace.prompt) for trace in traces]
-    groups_of: dict[int, set[str]] = defaultdict(set)
-    longest: dict[str, int] = defaultdict(int)
-    for trace, key in zip(traces, keys, strict=True):
-        if trace.group:
-            groups_of[key].add(trace.group)
-            longest[trace.group] = max(longest[trace.group], len(trace.prompt))
-    for trace, key in zip(traces, keys, strict=True):
-        if trace.group and (len(groups_of[key]) <= STOCK_GROUPS or len(trace.prompt) == longest[trace.group]):
-            parents[root(key)] = root(trace.group)
-    return [root(trace.group or key) for trace, key in zip(traces, keys, strict=True)]
 
 
 def _score(predictions: Predictions, rows: Ints, calibrate: bool = True) -> dict[str, Any]:
@@ -111,7 +82,7 @@ def _breakdown(predictions: Predictions, field: str) -> dict[str, Any] | None:
         return None
     parts: list[dict[str, Any]] = []
     for name, numbers in sorted(members.items(), key=lambda item: -len(item[1])):
-        if len(numbers) >= MIN_PROMPTS:
+        if len(numbers) >= MIN_REQUESTS:
             rows = np.array(numbers)
             own = _score(predictions, rows, calibrate=False)
             parts.append(

@@ -107,7 +107,7 @@ def predict_traces(model: Model | BareModel, traces: Sequence[Trace], keep_train
 
 def _predict(model: Model, traces: Sequence[Trace]) -> dict[str, Floats]:
     # No max_tokens: a cut-off answer is as long as its cap, so a clamped prediction would be scored on its own input.
-    found = [model.predict(trace.prompt, llm=trace.model, thinking=trace.thinking) for trace in traces]
+    found = [model.predict(trace, max_tokens=0) for trace in traces]
     return {
         "label": np.array([LABELS.index(prediction.label) for prediction in found], float),
         "probabilities": np.array([prediction.probabilities for prediction in found]),

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from outlen.common.classes import ENOUGH_PROMPTS, MIN_PROMPTS
 from outlen.evaluation.predictions import Predictions
+from outlen.traces.grouping import ENOUGH_REQUESTS, MIN_REQUESTS
 
 TAU_GAIN = 0.02
 TAU_DROP = 0.05
@@ -24,10 +24,10 @@ _PLURALS = {"llm": "LLMs", "source": "sources", "kind": "kinds"}
 
 def judge(result: dict[str, Any], predictions: Predictions) -> dict[str, Any]:
     groups = result["groups"]
-    if groups < MIN_PROMPTS:
+    if groups < MIN_REQUESTS:
         line = (
-            f"Too little to judge: {groups} independent prompts. Collect at least {MIN_PROMPTS - groups} more; "
-            f"{ENOUGH_PROMPTS} in all give a firm answer."
+            f"Too little to judge: {groups} independent prompts. Collect at least {MIN_REQUESTS - groups} more; "
+            f"{ENOUGH_REQUESTS} in all give a firm answer."
         )
         return {"better_than_prompt_length": None, "drifted": None, "retrain": None, "lines": [line]}
     better, first = _against_prompt_length(result)
@@ -70,7 +70,7 @@ def _against_prompt_length(result: dict[str, Any]) -> tuple[bool | None, str]:
     if gain[1] < 0:
         return False, f"Worse than prompt length: {figures}"
     rival = "chance, though it beats prompt length" if ahead else "prompt length"
-    if result["groups"] < ENOUGH_PROMPTS:
+    if result["groups"] < ENOUGH_REQUESTS:
         return None, f"Too few prompts to tell it from {rival}: {figures}"
     return False, f"Not better than {rival}: {figures}"
 

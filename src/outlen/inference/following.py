@@ -11,7 +11,7 @@ import msgspec
 
 from outlen.common.classes import LABELS
 from outlen.errors import OutlenError, UsageError
-from outlen.inference.model import Model, Prediction, Request
+from outlen.inference.model import Model, Predictable, Prediction
 from outlen.zoo.index import parse_ref
 from outlen.zoo.locations import Location, given, open_zoo
 from outlen.zoo.resolve import Found, as_folder, resolve, resolve_in
@@ -87,7 +87,12 @@ class Follower:
             self._thread.start()
 
     def predict(
-        self, request: Request, *, max_tokens: int | None = None, llm: str | None = None, thinking: bool | None = None
+        self,
+        request: Predictable,
+        *,
+        max_tokens: int | None = None,
+        llm: str | None = None,
+        thinking: bool | None = None,
     ) -> Prediction:
         """As `Model.predict`. It never waits for the zoo or for a swap."""
         return self.model.predict(request, max_tokens=max_tokens, llm=llm, thinking=thinking)

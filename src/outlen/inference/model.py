@@ -15,16 +15,18 @@ import onnxruntime
 
 from outlen import features
 from outlen.common.classes import LABELS, Label
-from outlen.errors import OutlenError, UsageError
+from outlen.errors import OutlenError
 from outlen.request.llm_names import llm_key
-from outlen.request.messages import content_text, last_user_text, token_cap, wants_thinking
+from outlen.request.parser import as_request
+from outlen.request.record import Request
+from outlen.request.shape import Shape, shape_of
 from outlen.traces.record import prompt_key
 from outlen.zoo.manifest import HASHES, Manifest, Window
 from outlen.zoo.resolve import Found, resolve
 from outlen.zoo.version import check_feature_set, read_file
 
 OUTPUTS = ["label", "probabilities", "expected_tokens", "p90_tokens"]
-Request = str | bytes | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+Predictable = str | bytes | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Request | Shape
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +114,12 @@ class Model:
         return f"<outlen.Model {self.found.describe()}, variant {self.variant}>"
 
     def predict(
-        self, request: Request, *, max_tokens: int | None = None, llm: str | None = None, thinking: bool | None = None
+        self,
+        request: Predictable,
+        *,
+        max_tokens: int | None = None,
+        llm: str | None = None,
+        thinking: bool | None = None,
     ) -> Prediction:
         """Predict for a prompt, a list of chat messages, or a whole request body.
 
@@ -120,11 +127,10 @@ class Model:
         Each is read from a request body unless it is given here.
         """
         if not isinstance(request, (str, bytes)):
-            if isinstance(request, Mapping):
-                max_tokens = token_cap(request) if max_tokens is None else max_tokens
-                thinking = wants_thinking(request) if thinking is None else thinking
-                llm = request.get("model") if llm is None else llm
-            request = _prompt_of(request)
+            shape = request if isinstance(request, Shape) else shape_of(as_request(request))
+            max_tokens = shape.max_tokens if max_tokens is None else max_tokens
+            thinking = shape.wants_thinking if thinking is None else thinking
+            llm, request = shape.llm if llm is None else llm, shape.prompt
 
         binding, row, outputs = self._bound.buffers
         if self._lexical:
@@ -140,7 +146,7 @@ class Model:
 
     def _adjusted(self, plain: Prediction, cap: int | None, llm: str | None, thinking: bool | None) -> Prediction:
         scales = self.manifest.scales
-        scale = self._llm_scales.get(llm_key(llm), 1.0) if isinstance(llm, str) and len(llm) < 512 else 1.0
+        scale = self._llm_scales.get(llm_key(llm), 1.0) if isinstance(llm, str) else 1.0
         if thinking is not None:
             scale *= scales.thinking_on if thinking else scales.thinking_off
         limit = float(cap) if cap is not None and cap > 0 else math.inf  # backends take -1 for "no limit"
@@ -191,28 +197,6 @@ def hashed(keys: Iterable[int]) -> "np.ndarray[Any, Any]":
 def prompt_hashes(found: Found) -> "np.ndarray[Any, Any]":
     data = read_file(found.path, found.manifest, HASHES) if HASHES in found.manifest.files else b""
     return np.frombuffer(data, "<u4", len(data) // 4)
-
-
-def _prompt_of(request: object) -> str | bytes:
-    if isinstance(request, Mapping):
-        if "role" in request:
-            return last_user_text([request])
-        body = next((request[key] for key in ("messages", "prompt", "input") if request.get(key) is not None), None)
-        if body is None:
-            raise UsageError("This request has no 'messages', 'prompt' or 'input' to predict from.")
-        return last_user_text(body) if _are_messages(body) else content_text(body)
-    if isinstance(request, bytearray | memoryview):
-        return bytes(request)
-    if isinstance(request, list | tuple) and _are_messages(request):
-        return last_user_text(request)
-    raise UsageError(
-        f"predict takes one prompt, a list of chat messages or a request body, and this {type(request).__name__} is "
-        "none of those. For several prompts, call it once for each."
-    )
-
-
-def _are_messages(value: object) -> bool:
-    return isinstance(value, list | tuple) and (not value or any(isinstance(item, Mapping) for item in value))
 
 
 def load(

@@ -3,18 +3,18 @@
 import hashlib
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 
-from outlen.request.messages import last_user_text
+from outlen.request.record import Request
 from outlen.traces.kinds import kind_of
 
 CHAT_ID_HEADER = "X-OpenWebUI-Chat-Id"
-Turn = tuple[str, str]  # role, text
+_Said = tuple[str, str]  # role, text
 
 _SPEAKER = re.compile(r"^(USER|ASSISTANT|SYSTEM): ", re.MULTILINE)
 
 
-def _quoted_turns(prompt: str) -> list[Turn]:
+def _quoted_turns(prompt: str) -> list[_Said]:
     """The turns that a background call quotes from its conversation."""
     history = prompt.partition("<chat_history>")[2].rpartition("</chat_history>")[0]
     parts = _SPEAKER.split(history)
@@ -41,16 +41,16 @@ class Conversations:
 
     def group(
         self,
-        messages: Sequence[Mapping[str, str]],
+        request: Request,
         *,
         chat_id: str | None = None,
         reply_id: str | None = None,
         previous_reply_id: str | None = None,
     ) -> str:
-        """`messages` are text-only. The ids link what the text cannot, where the client or the server gives them."""
-        prompt = last_user_text(messages)
+        """The ids link what the text cannot, where the client or the server gives them."""
+        prompt = next((turn.text for turn in reversed(request.turns) if turn.role == "user"), "")
         is_chat = kind_of(prompt) == "chat"
-        turns = [(message["role"], message["content"]) for message in messages] if is_chat else _quoted_turns(prompt)
+        turns: list[_Said] = [(turn.role, turn.text) for turn in request.turns] if is_chat else _quoted_turns(prompt)
         asked = self._questions(turns) or [("", prompt)]
         # A chat request is looked up by the turn before its own; a background call, by the turn that it follows.
         known = asked[:-1] if is_chat else asked
@@ -74,7 +74,7 @@ class Conversations:
             self._recent.popitem(last=False)
 
     @staticmethod
-    def _questions(turns: list[Turn]) -> list[tuple[str, str]]:
+    def _questions(turns: list[_Said]) -> list[tuple[str, str]]:
         """Each user message with the answer before it, which tells one "go on" from another."""
         asked, answer = [], ""
         for role, text in turns:

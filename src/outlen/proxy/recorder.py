@@ -14,7 +14,8 @@ from outlen.errors import OutlenError
 from outlen.proxy.call import Call
 from outlen.proxy.conversations import Conversations
 from outlen.proxy.notices import Notices
-from outlen.request.protocols import RESPONSES, request_messages
+from outlen.request.parser import parse
+from outlen.request.protocols import RESPONSES
 from outlen.traces.prune import prune
 from outlen.traces.record import Trace
 from outlen.traces.redact import redact
@@ -95,7 +96,7 @@ class Recorder:
         chained = call.protocol is RESPONSES
         previous = request.get("previous_response_id")
         group = self._conversations.group(
-            request_messages(call.protocol, request),
+            parse(request),
             chat_id=call.chat_id,
             reply_id=reply.id if chained else None,
             previous_reply_id=previous if chained and isinstance(previous, str) else None,

@@ -14,17 +14,13 @@ from outlen.backends.client import CONNECT_TIMEOUT_S, describe_failure, json_obj
 from outlen.errors import UsageError
 from outlen.proxy.call import Call
 from outlen.proxy.notices import Notices
+from outlen.request.llm_names import served_name
 
 PROBE_EVERY_S = 2.0
 PROBE_TIMEOUT_S = 5.0
 SILENT_PROBES = 3  # one slow answer from a machine under load does not make it dead
 UNAVAILABLE = (502, 503, 504)
 MAX_HEADER_BYTES = 64 * 1024
-
-
-def llm_key(name: Any) -> str:
-    """The spelling under which Ollama takes two model names to be the same."""
-    return name[:200].lower().removesuffix(":latest") if isinstance(name, str) else ""
 
 
 @dataclass(eq=False)
@@ -155,7 +151,7 @@ class Pool:
                 return await self.probe(replica, timeout_s)
         # While a load is under way, Ollama still lists the model that it is about to evict.
         if path == "/api/ps" and settled == replica.loads and isinstance(models := answer.get("models"), list):
-            replica.loaded = {llm_key(model.get("name")) for model in models if isinstance(model, dict)}
+            replica.loaded = {served_name(model.get("name")) for model in models if isinstance(model, dict)}
         return True
 
     async def check(self, replica: Replica) -> None:

@@ -6,7 +6,6 @@ import re
 import statistics
 from collections import deque
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from aiohttp import web
 
@@ -20,8 +19,11 @@ from outlen.proxy.metrics import CONTENT_TYPE, Metrics
 from outlen.proxy.notices import Notices
 from outlen.proxy.recorder import Recorder
 from outlen.proxy.relay import Refusal
-from outlen.proxy.replicas import PROBE_EVERY_S, Pool, Replica, llm_key
-from outlen.request.protocols import protocol_for, request_fields
+from outlen.proxy.replicas import PROBE_EVERY_S, Pool, Replica
+from outlen.request.llm_names import served_name
+from outlen.request.parser import parse
+from outlen.request.protocols import protocol_for
+from outlen.request.shape import Shape, shape_of
 from outlen.scheduling.rates import Rates, context_tokens
 
 _REPLICA_ROUTE = re.compile(r"/outlen/replicas/([0-9]{1,6})(/.*)")
@@ -92,26 +94,24 @@ class Scheduler(Gate):
 
     def _assess(self, call: Call) -> tuple[Ticket, Prediction | None]:
         request, model = call.request or {}, self._follower.model
-        asked = request_fields(call.protocol, request)
-        prediction = self._predict(model, asked) if asked["prompt"] else None
+        asked = shape_of(parse(request))
+        prediction = self._predict(model, asked) if asked.context_chars else None
         if prediction:
             tokens = prediction.expected_tokens
             self._recent.append(tokens)
             call.notes = {"predicted_tokens": round(tokens, 1), "predicted_by": model.found.ref}
         else:
-            tokens = min(self._middle_tokens(), asked["max_tokens"] or math.inf)
+            tokens = min(self._middle_tokens(), asked.max_tokens or math.inf)
             self._metrics.failed_predictions.inc()
         # The definitions of tools are part of the context, and often most of it.
-        characters = asked["context_chars"] + (len(dumps(request["tools"])) if asked["tools"] else 0)
+        characters = (asked.context_chars or 0) + (len(dumps(request.get("tools"))) if asked.tools else 0)
         earlier = request.get("context")  # the tokens of earlier turns, on Ollama's /api/generate
         context = context_tokens(characters) + (len(earlier) if isinstance(earlier, list) else 0)
-        return Ticket(llm_key(asked["model"]), context, tokens, call.arrived), prediction
+        return Ticket(served_name(asked.llm), context, tokens, call.arrived), prediction
 
-    def _predict(self, model: Model, asked: dict[str, Any]) -> Prediction | None:
+    def _predict(self, model: Model, asked: Shape) -> Prediction | None:
         try:
-            prediction = model.predict(
-                asked["prompt"], max_tokens=asked["max_tokens"], llm=asked["model"], thinking=asked["thinking"]
-            )
+            prediction = model.predict(asked)
             if 0 <= prediction.expected_tokens < math.inf:
                 return prediction
             why = "an impossible length"

@@ -8,11 +8,11 @@ import numpy as np
 
 from outlen.common.home import check_name
 from outlen.errors import OutlenError, UsageError
-from outlen.evaluation.evaluate import linked_groups
 from outlen.evaluation.metrics import Ints, bootstrap, kendall_tau, tau_or_none
 from outlen.evaluation.predictions import predict_traces
 from outlen.inference.following import load_checked
 from outlen.inference.model import Model
+from outlen.traces.grouping import families
 from outlen.traces.record import Trace
 from outlen.zoo.index import Ref, parse_ref
 from outlen.zoo.locations import Location, given, writable_zoo
@@ -154,7 +154,7 @@ def compare(candidate: Found, present: Found | None, gate: Gate, warnings: list[
 
     if gate.variant is None:
         warnings += _worse_variants(candidate, present, rows, {s.variant for s in scores})
-    interval = bootstrap(gain, len(rows), linked_groups(rows))["gain"]
+    interval = bootstrap(gain, len(rows), families(rows))["gain"]
     return Comparison(len(rows), len(usable) - len(rows), length_tau, scores[0], scores[1], interval)
 
 

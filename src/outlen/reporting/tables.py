@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from outlen.common.classes import ENOUGH_PROMPTS, LABELS
+from outlen.common.classes import LABELS
 from outlen.scheduling.policy import DEFAULT_AGEING
+from outlen.traces.grouping import ENOUGH_REQUESTS
 from outlen.traces.report import plural
 
 Result = Mapping[str, Any]
@@ -135,7 +136,7 @@ def queue_basis(result: Result) -> list[str]:
             "Those requests ran beside one another, so each may have been much slower than it would be alone. "
             "For another speed, give `outlen simulate` the options `--ignore-timings --tokens-per-second RATE`."
         )
-    if rows < ENOUGH_PROMPTS:
+    if rows < ENOUGH_REQUESTS:
         lines.append(f"With only {plural(rows, 'trace')} to draw from, the figures are rougher than their intervals.")
     return lines
 

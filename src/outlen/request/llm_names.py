@@ -1,9 +1,15 @@
-"""Recognising one LLM under its different spellings."""
+"""How an LLM is named: to people, to its server, and to a model that has learnt its habits."""
 
 import functools
 import re
 
-_NOISE = frozenset({"instruct", "it", "chat", "hf", "latest", "meta", "gguf"})
+_MAX_CHARS = 200
+_NOISE = frozenset({"instruct", "it", "chat", "hf", "latest", "meta", "gguf", "mlx"})
+# How the weights are stored changes little about how much an LLM says.
+_QUANTISATION = re.compile(
+    r"(?<![a-z0-9])(?:(?:ud[-_])?i?q\d(?:_(?:\d|k|nl|x{0,2}[sml]))*|(?:b|nv|mx)?fp?(?:4|8|16|32)(?:[-_]dynamic)?"
+    r"|awq|gptq|bnb|qat|int[48]|[348]-?bit|w[48]a(?:8|16)|quantized)(?![a-z0-9])"
+)
 
 
 def public_name(name: str) -> str:
@@ -11,8 +17,17 @@ def public_name(name: str) -> str:
     return re.split(r"[/\\]", name)[-1] if re.match(r"[/\\~.]|[A-Za-z]:[/\\]", name) else name
 
 
-@functools.lru_cache(maxsize=1024)
+def served_name(name: object) -> str:
+    """Equal for names that a server takes for the same weights. Two quantisations load apart, so they differ."""
+    return name[:_MAX_CHARS].lower().removesuffix(":latest") if isinstance(name, str) else ""
+
+
 def llm_key(name: str) -> str:
-    """The same for "llama3.1:8b" and "meta-llama/Llama-3.1-8B-Instruct"."""
-    parts = re.split(r"[\W_]+", public_name(name).rpartition("/")[2].casefold())
-    return "".join(part for part in parts if part not in _NOISE) or name
+    """Equal for names of one LLM, such as "llama3.1:8b-instruct-q4_K_M" and "meta-llama/Llama-3.1-8B-Instruct"."""
+    return _key(name[-_MAX_CHARS:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _key(name: str) -> str:
+    plain = _QUANTISATION.sub("", public_name(name).rpartition("/")[2].casefold())
+    return "".join(part for part in re.split(r"[\W_]+", plain) if part not in _NOISE) or name

@@ -1,9 +1,14 @@
-"""Reading the text out of chat messages."""
+"""From any protocol's messages to turns."""
 
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
+
+import msgspec
+
+from outlen.common.jsontext import dumps
+from outlen.request.record import ToolCall, Turn
 
 ROLES = ("user", "assistant", "system", "developer", "tool", "function")
 _SYNONYMS = {
@@ -32,49 +37,62 @@ def content_text(content: Any) -> str:
     return ""
 
 
-def last_user_text(messages: Sequence[Any]) -> str:
-    """The prompt of a conversation: its last user message, or "" when it has none."""
-    for message in reversed(messages):
-        if isinstance(message, Mapping) and role_of(message.get("role")) == "user":
-            return content_text(message.get("content"))
-    return ""
+def read_messages(messages: Iterable[Any], turns: list[Turn], system: list[str]) -> None:
+    """Add to `turns` and `system`. Of the turns already there, only the last may change."""
+    for message in messages:
+        if not isinstance(message, (dict, Mapping)):  # dict first, as that test is several times faster
+            continue
+        role, content = message.get("role"), message.get("content")
+        if role not in ROLES:
+            role = role_of(role)
+        text = content if type(content) is str else content_text(content)
+        if role == "user":
+            results = _parts(content, "tool_result")
+            for result in results:
+                turns.append(Turn("tool", content_text(result.get("content"))))
+            if not turns or turns[-1].role != "tool":
+                turns.append(Turn("user", text))
+            elif text:  # a client's reminder or status beside a result is no new question
+                turns[-1] = Turn("tool", f"{turns[-1].text}\n{text}")
+        elif role == "assistant":
+            calls = message.get("tool_calls") or _parts(content, "tool_use") or message.get("function_call")
+            turns.append(Turn("assistant", text, tool_calls(calls) if calls else ()))
+        elif role in ("tool", "function"):
+            turns.append(Turn("tool", text))
+        elif role in ("system", "developer"):
+            system.extend(filter(None, [text]))
+        elif isinstance(kind := message.get("type"), str):
+            _read_item(kind, message, turns)
 
 
-def conversation_fields(messages: Sequence[Any]) -> dict[str, Any]:
-    """The `Trace` fields that a request's messages determine."""
-    turns = [(role_of(m.get("role")), content_text(m.get("content"))) for m in messages if isinstance(m, Mapping)]
-    answers = [text for role, text in turns if role == "assistant"]
-    return {
-        "prompt": last_user_text(messages),
-        "system": "\n".join(text for role, text in turns if role in ("system", "developer")) or None,
-        "context_chars": sum(len(text) for _, text in turns),
-        "turn": max(1, sum(role == "user" for role, _ in turns)),
-        "previous_answer_chars": len(answers[-1]) if answers else None,
-    }
+def _read_item(kind: str, item: Mapping[str, Any], turns: list[Turn]) -> None:
+    """The Responses API lists calls and their results beside the messages."""
+    if kind.endswith("_call_output"):
+        turns.append(Turn("tool", content_text(item.get("output"))))
+    elif kind in ("function_call", "custom_tool_call"):
+        answer = turns.pop() if turns and turns[-1].role == "assistant" else Turn("assistant")
+        turns.append(Turn("assistant", answer.text, answer.calls + tool_calls(dict(item))))
 
 
-def token_cap(request: Mapping[str, Any]) -> int | None:
-    """The request's limit on generated tokens, under any protocol's name for it."""
-    options = request.get("options")
-    caps = [options.get("num_predict")] if isinstance(options, Mapping) else []
-    caps += [request.get(name) for name in ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")]
-    return next((cap for cap in caps if type(cap) is int and 0 < cap < 2**31), None)
+def _parts(content: Any, kind: str) -> list[dict[str, Any]]:
+    if type(content) is not list:
+        return []
+    return [part for part in content if isinstance(part, dict) and part.get("type") == kind]
 
 
-def wants_thinking(request: Mapping[str, Any]) -> bool | None:
-    """Whether the request turns thinking on or off, or None when it leaves that to the LLM."""
+def tool_calls(given: Any) -> tuple[ToolCall, ...]:
+    """One call or a list of them, in any protocol's spelling."""
+    calls = []
+    for item in given if isinstance(given, list | tuple) else (given,):
+        call = item.get("function") or item if isinstance(item, dict) else None
+        if isinstance(call, dict):
+            arguments = call.get("arguments") or call.get("input") or call.get("args") or {}
+            calls.append(ToolCall(str(call.get("name") or ""), _compact(arguments)))
+    return tuple(calls)
 
-    def nested(outer: str, inner: str) -> Any:
-        value = request.get(outer)
-        return value.get(inner) if isinstance(value, Mapping) else None
 
-    for switch in (
-        request.get("think"),
-        request.get("reasoning_effort"),
-        nested("reasoning", "effort"),
-        nested("thinking", "type"),
-        nested("chat_template_kwargs", "enable_thinking"),
-    ):
-        if switch is not None:
-            return switch not in (False, "none", "disabled")
-    return None
+def _compact(arguments: Any) -> str:
+    try:
+        return dumps(msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments).decode()
+    except (ValueError, TypeError, RecursionError):  # LLMs write broken JSON too
+        return arguments if isinstance(arguments, str) else "{}"

@@ -7,27 +7,26 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from outlen.request.shape import Count, Shape
+
 FORMAT_VERSION = 1
 
-Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 Millis = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 _CUT_OFF = frozenset({"length", "limit", "max_tokens", "max_output_tokens"})
 
 
-class Trace(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+class Trace(Shape, frozen=True, kw_only=True, gc=False):
     """Only `prompt` and `output_tokens` are needed to train. docs/traces.md describes every field."""
 
     id: str | None = None
     time: str | None = None  # arrival, ISO 8601 in UTC
     origin: str | None = None  # replay, live or import
     domain: str | None = None
-    model: str | None = None  # the LLM
     source: str | None = None  # the data set, in a mixture
     group: str | None = None
     kind: str | None = None  # chat, or a front end's background call: title, tags, follow_up, ...
 
-    prompt: str  # the last user message
     output_tokens: Count | None = None
     samples: tuple[Count, ...] | None = None  # further lengths for the same prompt and LLM
     count_source: str | None = None  # the backend's field, "tokenizer" or "estimate"
@@ -43,15 +42,22 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     prefill_ms: Millis | None = None
     generation_ms: Millis | None = None
 
-    system: str | None = None
-    context_chars: Count | None = None
-    turn: Count | None = None
-    previous_answer_chars: Count | None = None
-    max_tokens: Count | None = None
-    thinking: bool | None = None
-    tools: Count | None = None  # how many were offered
+    # `model` is the LLM that answered, and `thinking` is true if it was seen to think. These two were known on arrival.
+    model_asked: str | None = None  # only where it is another LLM; "" if the request named none
+    thinking_asked: Literal["on", "off", "default"] | None = None  # noted whenever `thinking` is true
 
     extra: dict[str, Any] | None = None  # unknown fields, written back at the top level
+
+    @property
+    def llm(self) -> str | None:
+        return self.model if self.model_asked is None else self.model_asked or None
+
+    @property
+    def wants_thinking(self) -> bool | None:
+        if self.thinking_asked is None:
+            # The first release's collectors did not note whether thinking was asked for or just seen.
+            return None if self.thinking and self.origin in ("live", "replay") else self.thinking
+        return None if self.thinking_asked == "default" else self.thinking_asked == "on"
 
     @property
     def usable(self) -> bool:
@@ -75,7 +81,9 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True, gc=False):
         return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
-FIELDS = tuple(name for name in Trace.__struct_fields__ if name != "extra")
+_LEADING = ("id", "time", "origin", "domain", "model", "source", "group", "kind", "prompt", "output_tokens")
+_OUTCOME = Trace.__struct_fields__[len(Shape.__struct_fields__) :]
+FIELDS = tuple(name for name in dict.fromkeys((*_LEADING, *_OUTCOME, *Shape.__struct_fields__)) if name != "extra")
 _KNOWN = frozenset((*FIELDS, "format_version"))
 
 

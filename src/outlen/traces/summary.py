@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
-from outlen.common.classes import ENOUGH_PROMPTS, LABELS, MIN_PROMPTS, RARE_CLASS, THRESHOLDS, class_of
-from outlen.traces.record import Trace, prompt_key
+from outlen.common.classes import LABELS, RARE_CLASS, THRESHOLDS, class_of
+from outlen.request.llm_names import llm_key
+from outlen.traces.grouping import Census
+from outlen.traces.record import Trace
 from outlen.traces.report import plural
 
 _EDGES = tuple(sorted({0, 25, 50, 100, 400, 1600, 3200, *THRESHOLDS}))
@@ -19,7 +21,7 @@ def summarize(traces: Iterable[Trace]) -> dict[str, Any]:
     lengths: Counter[int] = Counter()
     tally: Counter[str] = Counter()
     labels: dict[str, Counter[str]] = {"model": Counter(), "domain": Counter(), "kind": Counter()}
-    prompts = set()
+    census = Census()
     earliest, latest = float("inf"), float("-inf")
     for trace in traces:
         tally["traces"] += 1
@@ -30,7 +32,7 @@ def summarize(traces: Iterable[Trace]) -> dict[str, Any]:
         if not trace.usable or trace.output_tokens is None:
             continue
         lengths[trace.output_tokens] += 1
-        prompts.add(prompt_key(trace.prompt))
+        census.add(trace)
         tally["truncated"] += trace.censored and trace.status == "ok"
         tally["estimated"] += trace.count_source == "estimate"
         tally["hidden"] += trace.censored and trace.status == "ok" and trace.output_tokens < THRESHOLDS[1]
@@ -38,7 +40,7 @@ def summarize(traces: Iterable[Trace]) -> dict[str, Any]:
             if value := getattr(trace, name):
                 counts[value] += 1
 
-    usable, total = lengths.total(), tally["traces"]
+    usable, total, sufficiency = lengths.total(), tally["traces"], census.sufficiency()
     classes, bins = [0] * len(LABELS), [0] * len(_EDGES)
     for length, count in lengths.items():
         classes[class_of(length)] += count
@@ -46,7 +48,8 @@ def summarize(traces: Iterable[Trace]) -> dict[str, Any]:
     return {
         "traces": total,
         "usable": usable,
-        "distinct_prompts": len(prompts),
+        "distinct_prompts": sufficiency.requests,
+        "families": sufficiency.families,
         **{name: tally[name] for name in ("failed", "cancelled", "truncated", "estimated")},
         **{f"{name}_share": tally[name] / max(1, total) for name in ("failed", "cancelled", "truncated")},
         "thresholds": list(THRESHOLDS),
@@ -59,9 +62,9 @@ def summarize(traces: Iterable[Trace]) -> dict[str, Any]:
         ],
         **{f"{name}s": dict(counts.most_common(100)) for name, counts in labels.items()},
         "dates": [_day(earliest), _day(latest)] if earliest <= latest else None,
-        "can_train": len(prompts) >= MIN_PROMPTS,
-        "enough": len(prompts) >= ENOUGH_PROMPTS,
-        "verdict": _verdict(len(prompts)),
+        "can_train": not sufficiency.refusal,
+        "enough": sufficiency.enough,
+        "verdict": sufficiency.verdict,
         "warnings": _warnings(tally, classes, labels["model"]) if usable else [],
     }
 
@@ -81,18 +84,6 @@ def _spread(lengths: Counter[int]) -> dict[str, float]:
     }
 
 
-def _verdict(prompts: int) -> str:
-    if prompts < MIN_PROMPTS:
-        return (
-            f"Not enough to train on: that takes {MIN_PROMPTS} distinct prompts, so collect at least "
-            f"{MIN_PROMPTS - prompts} more. Aim for {ENOUGH_PROMPTS}."
-        )
-    if prompts < ENOUGH_PROMPTS:
-        more = plural(ENOUGH_PROMPTS - prompts, "more distinct prompt")
-        return f"Enough for a rough model only. Collect {more} for figures that you can rely on."
-    return "Enough to train on."
-
-
 def _warnings(tally: Counter[str], classes: list[int], models: Counter[str]) -> list[str]:
     warnings = [
         f"{f'Only {count}' if count else 'None'} of the answers {'are' if count > 1 else 'is'} {label}. "
@@ -107,6 +98,6 @@ def _warnings(tally: Counter[str], classes: list[int], models: Counter[str]) -> 
         )
     if tally["failed"] > 0.1 * tally["traces"]:
         warnings.append(f"{plural(tally['failed'], 'request')} failed. The `error` field of each says why.")
-    if (llms := len({name.removesuffix(":latest") for name in models})) > 1:
+    if (llms := len(set(map(llm_key, models)))) > 1:
         warnings.append(f"The answers come from {llms} LLMs. To look at one, add --where model=NAME.")
     return warnings

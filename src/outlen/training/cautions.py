@@ -5,33 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from outlen.common.classes import ENOUGH_PROMPTS, LABELS, MIN_PROMPTS, RARE_CLASS, THRESHOLDS, Thresholds
+from outlen.common.classes import LABELS, RARE_CLASS, THRESHOLDS, Thresholds
 from outlen.errors import OutlenError
 from outlen.evaluation.metrics import known_classes
+from outlen.traces.grouping import Sufficiency
 from outlen.traces.record import Trace
 from outlen.traces.report import plural
 
 
-def refuse_if_too_few(usable: Sequence[Trace], families: int, unusable: int, domain: str) -> None:
-    if families < MIN_PROMPTS:
-        raise OutlenError(
-            f"Training needs at least {MIN_PROMPTS} traces with different prompts, and there are {families}"
-            + (f" (among {len(usable):,} rows; a repeated prompt or a `group` counts once)" * (len(usable) > families))
-            + f". Collect at least {MIN_PROMPTS - families} more with `outlen collect-traces --domain {domain} ...`; "
-            f"{ENOUGH_PROMPTS} in all give steadier results."
-            + f" {plural(unusable, 'request')} failed or had no token count, and cannot be used."
-            * bool(unusable)
-        )
-    if not any(trace.output_tokens for trace in usable):
-        raise OutlenError("Every answer has 0 tokens. Check the log, or name the right column with --tokens-column.")
-    if (finished := sum(not trace.censored for trace in usable)) < RARE_CLASS:
-        raise OutlenError(
-            f"Only {finished} of the {len(usable):,} answers ended by themselves; the others were cut off, so their "
-            f"lengths are unknown. Collect at least {RARE_CLASS - finished} more traces with a higher --max-tokens."
-        )
+def refuse_if_too_few(sufficiency: Sufficiency, unusable: int) -> None:
+    if sufficiency.refusal:
+        failed = f" {plural(unusable, 'request')} failed or had no token count, and cannot be used."
+        raise OutlenError(sufficiency.refusal + failed * bool(unusable))
 
 
-def about_traces(traces: Sequence[Trace], families: int, thresholds: Thresholds) -> list[str]:
+def about_traces(traces: Sequence[Trace], sufficiency: Sufficiency, thresholds: Thresholds) -> list[str]:
     lengths = np.array([trace.output_tokens for trace in traces])
     found = []
     if thresholds != THRESHOLDS:
@@ -39,11 +27,8 @@ def about_traces(traces: Sequence[Trace], families: int, thresholds: Thresholds)
             f"The thresholds are {thresholds[0]} and {thresholds[1]}, but Clairvoyant assumes {THRESHOLDS[0]} and "
             f"{THRESHOLDS[1]}: it would read this model's label and probabilities differently."
         )
-    if families < ENOUGH_PROMPTS:
-        found.append(
-            f"There are only {families} different prompts or conversations, so the scores are rough. "
-            f"Collect {ENOUGH_PROMPTS - families} more for steadier ones."
-        )
+    if not sufficiency.enough:
+        found.append(sufficiency.verdict)
     capped = lengths[[t.censored and t.status == "ok" for t in traces] & (lengths < thresholds[1])]
     if len(capped) >= max(3, 0.02 * len(traces)):
         found.append(

@@ -30,7 +30,7 @@ def _scored(held: Sequence[Trace], family: Ints, key: Floats, thresholds: Thresh
 
 
 def model_scores(model: Model, held: Sequence[Trace], family: Ints, thresholds: Thresholds) -> dict[str, Any]:
-    said = [model.predict(trace.prompt, llm=trace.model, thinking=trace.thinking) for trace in held]
+    said = [model.predict(trace.prompt, llm=trace.llm, thinking=trace.wants_thinking) for trace in held]
     more: dict[str, Any] = {"p90": [p.p90_tokens for p in said]}
     if model.manifest.thresholds == thresholds:
         more |= {"probabilities": [p.probabilities for p in said], "labels": [LABELS.index(p.label) for p in said]}

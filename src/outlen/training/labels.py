@@ -75,7 +75,7 @@ def make_labels(examples: Examples, inputs: Inputs, seed: int) -> Labels:
 
 def _levels(examples: Examples) -> tuple[tuple[list[str], Ints], tuple[list[bool | None], Ints]]:
     """The LLMs and the settings of the thinking flag, each with every row's index. A rare LLM is named ""."""
-    spellings = Counter(trace.model or "" for trace in examples.traces)
+    spellings = Counter(trace.llm or "" for trace in examples.traces)
     rows: Counter[str] = Counter()
     names: dict[str, str] = {}
     for spelling, count in spellings.most_common():
@@ -84,10 +84,10 @@ def _levels(examples: Examples) -> tuple[tuple[list[str], Ints], tuple[list[bool
     name_of = {spelling: name if (name := names[llm_key(spelling)]) in known else "" for spelling in spellings}
     llms = sorted(set(name_of.values()))
     index = {spelling: llms.index(name) for spelling, name in name_of.items()}
-    switches = sorted({trace.thinking for trace in examples.traces}, key=str)
+    switches = sorted({trace.wants_thinking for trace in examples.traces}, key=str)
     return (
-        (llms, np.array([index[trace.model or ""] for trace in examples.traces])),
-        (switches, np.array([switches.index(trace.thinking) for trace in examples.traces])),
+        (llms, np.array([index[trace.llm or ""] for trace in examples.traces])),
+        (switches, np.array([switches.index(trace.wants_thinking) for trace in examples.traces])),
     )
 
 

@@ -15,10 +15,10 @@ import xgboost
 from msgspec.structs import replace
 
 import outlen
-from outlen.common.classes import MIN_PROMPTS
 from outlen.inference.model import Model, hashed, prompt_hashes
 from outlen.reporting.report import write_run_report
 from outlen.request.llm_names import public_name
+from outlen.traces.grouping import MIN_FAMILIES, Census, families
 from outlen.traces.record import Trace, now, prompt_key
 from outlen.traces.report import plural
 from outlen.tracking.runs import track
@@ -51,16 +51,14 @@ def run(
         files.check_out(out)
     base = named = open_base(settings)
     rows, fingerprint = _usable(traces)
-    keys = [prompt_key(trace.prompt) for trace in rows]
-    stock, hashes = split.stock_turns(rows, keys), hashed(keys)
-    family = split.families(rows, keys, stock)
+    hashes, family = hashed(prompt_key(trace.prompt) for trace in rows), np.array(families(rows), np.intp)
     measured = np.array([trace.count_source != ESTIMATED for trace in rows], bool)
-    families = len(set(family[measured & ~stock]))
-    cautions.refuse_if_too_few(list(compress(rows, measured)), families, len(traces) - len(rows), settings.domain)
+    sufficiency = Census(compress(rows, measured)).sufficiency()
+    cautions.refuse_if_too_few(sufficiency, len(traces) - len(rows))
     notes = list(notes)
     if len(rows) < len(traces):
         notes.append(f"Left out {plural(len(traces) - len(rows), 'trace')} that failed or had no token count.")
-    base, scored = _clear_of(base, hashes, family, measured & ~stock, notes)
+    base, scored = _clear_of(base, hashes, family, measured, notes)
 
     held, how = split.hold_out(rows, family, scored, settings.held_out, settings.seed)
     tested = held & scored
@@ -103,7 +101,7 @@ def run(
         references = _references(named, settings)
         metrics |= _reference_scores(references, testing, family[tested], hashes[tested], settings, notes)
         metrics |= baseline_scores(list(compress(rows, ~held & measured)), testing, family[tested], manifest.thresholds)
-        warnings = cautions.about_traces(real, families, manifest.thresholds)
+        warnings = cautions.about_traces(real, sufficiency, manifest.thresholds)
         warnings += cautions.about_scores(metrics, fitted.default_variant, {k: f.ref for k, f in references.items()})
         write_version(staged, replace(manifest, metrics=metrics, warnings=tuple(warnings)))
         folder = files.deliver(staged, out, settings.domain)
@@ -147,7 +145,7 @@ def _clear_of(
     saw = base.saw(hashes) & measured
     scored = measured & ~np.isin(family, family[saw])
     overlap = f"{base.found.ref} was trained on the prompts of {saw.sum():,} of these {len(hashes):,} rows"
-    if len(set(family[scored])) < MIN_PROMPTS or scored.sum() < measured.sum() / 4:
+    if len(set(family[scored])) < MIN_FAMILIES or scored.sum() < measured.sum() / 4:
         notes.append(f"{overlap}. Too few are left to judge it on, so this run starts from scratch.")
         return None, measured
     notes.append(f"The base is {base.found.describe()}.")

@@ -1,12 +1,9 @@
-"""Which traces belong together, and which are held out."""
+"""Which families of traces are held out, and which go in each fold."""
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from itertools import compress
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from outlen.errors import OutlenError
 from outlen.traces.record import Trace
@@ -19,27 +16,6 @@ def numbered(values: Sequence[Hashable]) -> Ints:
     """Equal values get equal numbers, counted from 0 in order of appearance."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(value, len(numbers)) for value in values], np.intp)
-
-
-def stock_turns(traces: Sequence[Trace], keys: Sequence[int]) -> Flags:
-    """Rows such as "go on" and "thanks", which are turns of many conversations and would chain them all together.
-
-    They link nothing and are never scored, and one in a held-out conversation is not learned from either.
-    """
-    turns = {(trace.group, key) for trace, key in zip(traces, keys, strict=True) if trace.group}
-    lengths = Counter(group for group, _ in turns)
-    conversations = Counter(key for group, key in turns if lengths[group] > 1)
-    stock = np.array([conversations[key] > 3 for key in keys], bool)
-    # When they are most of the traffic, they are what must be scored.
-    return stock if 2 * stock.sum() < len(stock) else np.zeros(len(stock), bool)
-
-
-def families(traces: Sequence[Trace], keys: Sequence[int], stock: Flags) -> Ints:
-    """A number for each trace, shared by those linked through a `group` or the same prompt, however indirectly."""
-    prompts = numbered([(key, traces[row].group) if stock[row] else key for row, key in enumerate(keys)])
-    groups = numbered([trace.group or row for row, trace in enumerate(traces)]) + len(traces)
-    links = coo_array((np.ones(len(traces), bool), (prompts, groups)), shape=(2 * len(traces) + 1,) * 2)
-    return numbered(connected_components(links, directed=False)[1][prompts].tolist())
 
 
 def hold_out(traces: Sequence[Trace], family: Ints, eligible: Flags, share: float, seed: int) -> tuple[Flags, str]:

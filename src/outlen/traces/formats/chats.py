@@ -6,8 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import asdict
+
 from outlen.common.jsontext import dumps
-from outlen.request.messages import ROLES, content_text, role_of, token_cap
+from outlen.request.messages import ROLES, content_text, read_messages, role_of
+from outlen.request.options import token_cap
+from outlen.request.record import Request, Turn
+from outlen.request.shape import EMPTY, Shape, advance, shape_of
 from outlen.traces.formats import Bad, Exchange, as_dict, dicts, first, known
 from outlen.traces.formats.replies import answer_text, usage_fields
 from outlen.traces.record import prompt_key
@@ -28,6 +33,8 @@ def is_message(value: Any) -> bool:
 def message(raw: dict[str, Any]) -> dict[str, Any]:
     """A message in OpenAI's spelling."""
     role = role_of(first(raw, "role", "from"))
+    if not role and "type" in raw:  # an item of the Responses API
+        return raw | {"role": ""}
     if "role" in raw and "parts" not in raw:
         kept = {name: value for name, value in raw.items() if value is not None}  # Parquet fills gaps with nulls
         return kept | {"role": role}
@@ -52,32 +59,35 @@ def unknown_role(role: str) -> Bad:
 
 @dataclass(frozen=True)
 class Context:
-    """`conversation_fields`, a message at a time, so that a conversation of n turns takes n steps and not n²."""
+    """A conversation so far. It grows a message at a time, and branches share what they have in common."""
 
     earlier: "Context | None" = None
     last: dict[str, Any] | None = None
-    prompt: str | None = None
-    system: str | None = None
-    chars: int = 0
-    turn: int = 0
-    previous: int | None = None
+    settled: Shape = EMPTY  # of all turns but the last, which the next message may still add to
+    open: tuple[Turn, ...] = ()
+    system: str = ""
     systems: int = 0
-    unknown_role: str | None = None  # of a message after `prompt`, which may be the real prompt
+    unknown_role: str | None = None  # of a message after the prompt, which may be the real prompt
 
     def then(self, said: dict[str, Any]) -> "Context":
-        role, text = said["role"], content_text(said.get("content"))
-        is_system = role in ("system", "developer") and text != "" and self.systems < _SYSTEM_MESSAGES
+        role, turns = said["role"], list(self.open)
+        added: list[str] = []
+        read_messages([said], turns, added)
+        is_system = bool(added) and self.systems < _SYSTEM_MESSAGES
+        is_unknown = role not in ROLES and content_text(said.get("content")) and said.get("type") != "reasoning"
         return Context(
             self,
             said,
-            text if role == "user" else self.prompt,
-            (f"{self.system}\n{text}" if self.system else text) if is_system else self.system,
-            self.chars + len(text),
-            self.turn + (role == "user"),
-            len(text) if role == "assistant" else self.previous,
+            advance(self.settled, turns[:-1]) if len(turns) > 1 else self.settled,
+            tuple(turns[-1:]),
+            "\n".join(filter(None, (self.system, *added))) if is_system else self.system,
             self.systems + is_system,
-            None if role == "user" else role if role not in ROLES and text else self.unknown_role,
+            None if role == "user" else role if is_unknown else self.unknown_role,
         )
+
+    @property
+    def asked(self) -> bool:
+        return bool(self.settled.turn) or any(turn.role == "user" for turn in self.open)
 
     @property
     def answered(self) -> bool:
@@ -92,14 +102,9 @@ class Context:
         return found[::-1]
 
     def fields(self) -> Exchange:
+        shape = asdict(shape_of(Request(system=self.system), advance(self.settled, self.open)))
         return known(
-            context=self,
-            prompt=self.prompt,
-            system=self.system,
-            context_chars=self.chars,
-            turn=max(1, self.turn),
-            previous_answer_chars=self.previous,
-            unknown_role=self.unknown_role,
+            **shape | {"prompt": shape["prompt"] if self.asked else None}, context=self, unknown_role=self.unknown_role
         )
 
 
@@ -134,7 +139,7 @@ def transcript(messages: list[dict[str, Any]], shared: Exchange) -> Iterator[Exc
         if item["role"] not in ROLES:
             yield unknown_role(item["role"])
         elif item["role"] == "assistant":
-            if context.prompt is None or context.answered or context.unknown_role is not None:
+            if not context.asked or context.answered or context.unknown_role is not None:
                 yield Bad("an answer with no prompt before it")
             else:
                 reply = known(id=f"{name}:{index}" if name else None, answer=answer_text(item))

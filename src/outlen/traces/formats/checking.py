@@ -4,8 +4,11 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from outlen.errors import OutlenError
 from outlen.request.messages import content_text
+from outlen.request.shape import Count
 from outlen.traces.counting import TokenCounter
 from outlen.traces.formats import Bad, Exchange, as_dict, first, values
 from outlen.traces.formats.chats import unknown_role
@@ -63,18 +66,37 @@ def _time(value: Any, locale: Locale) -> str:
     return values.moment(value, locale).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-_LABELS = ("id", "origin", "domain", "model", "source", "group", "kind", "count_source")
+def _names(value: Any, _: Locale) -> tuple[str, ...]:
+    if not isinstance(value := values.embedded(value), list | tuple):
+        raise ValueError("is not a list of names")
+    return tuple(map(values.text, value))
+
+
+def _thinking_asked(value: Any, _: Locale) -> str:
+    if value not in ("on", "off", "default"):
+        raise ValueError("is not on, off or default")
+    return str(value)
+
+
+def _of_type(kind: object) -> tuple[str, ...]:
+    return tuple(field.name for field in msgspec.structs.fields(Trace) if field.type == kind)
+
+
+_COUNTS = ("total_tokens", *_of_type(Count | None))
+_LABELS = ("id", "origin", "domain", "model", "model_asked", "source", "group", "kind", "count_source", "answer_format")
 _PARSERS: dict[str, Callable[[Any, Locale], Any]] = {
     **dict.fromkeys(_LABELS, lambda value, _: values.text(value).strip()),
     **dict.fromkeys(
-        ("output_tokens", "prompt_tokens", "total_tokens", "context_chars", "turn", "previous_answer_chars"),
+        _COUNTS,
         lambda value, locale: values.count(values.without_unit(value, "tokens"), locale.decimal),
     ),
     **dict.fromkeys(("latency_ms", "ttft_ms", "queue_ms", "load_ms", "prefill_ms", "generation_ms"), _millis),
     "latency_s": lambda value, locale: round(_millis(value, locale, 1e3), 6),
     "finish_reason": lambda value, _: values.text(value).strip().lower(),
     "system": lambda value, _: content_text(value) or None,
-    "thinking": lambda value, _: values.flag(value),
+    **dict.fromkeys(_of_type(bool | None), lambda value, _: values.flag(value)),
+    **dict.fromkeys(_of_type(tuple[str, ...] | None), _names),
+    "thinking_asked": _thinking_asked,
     "time": _time,
     "status": _status,
     "error": _error,

@@ -6,8 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
-from outlen.request.messages import content_text, token_cap, wants_thinking
+from outlen.request.messages import content_text
+from outlen.request.parser import parse
+from outlen.request.shape import shape_of
 from outlen.traces.formats import Bad, Exchange, as_dict, chats, dicts, first, known, values
 from outlen.traces.formats.columns import Plan, listed
 from outlen.traces.formats.replies import answer_text, is_reply, reply_fields, usage_fields
@@ -22,6 +25,7 @@ _NOT_KEPT = re.compile(
     r"|^images?$",
     re.IGNORECASE,
 )
+_OPTIONS = ("model", "max_tokens", "thinking", "answer_format", "tools", "tool_names", "must_call_tool")
 _REPLY_PARTS = ("choices", "message", "context")
 
 
@@ -38,9 +42,10 @@ def body_fields(body: dict[str, Any]) -> Exchange:
 
 
 def _settings(body: dict[str, Any]) -> Exchange:
-    tools = first(body, "tools", "functions") or None
-    cap = token_cap(body) or first(body, "max_tokens", "max_completion_tokens")  # 64.0 or "64", after an export
-    return known(model=body.get("model"), max_tokens=cap, thinking=wants_thinking(body), tools=tools)
+    request = parse(body | {"messages": [], "tools": values.embedded(body.get("tools"))})
+    options = {name: value for name, value in asdict(shape_of(request)).items() if name in _OPTIONS}
+    exported = first(body, "max_tokens", "max_completion_tokens")  # it may have become "64"
+    return known(max_tokens=exported) | known(**options)
 
 
 def _kept(value: Any) -> Any:
@@ -83,6 +88,8 @@ def exchanges(row: dict[str, Any], plan: Plan, every_answer: bool) -> Iterable[E
     if "options" in extra or "reasoning_effort" in extra or "chat_template_kwargs" in extra:
         found = _settings(row) | found
 
+    if isinstance(offered := values.embedded(found.get("tools")), list):
+        found = _settings({"tools": offered}) | found
     messages = _expand(found)
     has_length = "answer" in found or not values.is_blank(found.get("output_tokens"))
     # In a log of requests, a row may just lack its count. The answers in its history have rows of their own.

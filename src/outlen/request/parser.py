@@ -1,0 +1,68 @@
+"""The one parser, for `predict`, the proxy, replay and `import`. It needs no route: protocols' keys do not clash."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from outlen.errors import UsageError
+from outlen.request import options
+from outlen.request.messages import content_text, read_messages
+from outlen.request.record import Request, Turn
+
+_HOLDERS = ("messages", "prompt", "input", "input_prefix")
+
+
+def parse(body: Mapping[str, Any]) -> Request:
+    """A body in OpenAI's chat, completions or Responses form, or Anthropic's, Ollama's or llama-server's.
+
+    It never raises: what is malformed is left out, and the backend will say what is wrong with it.
+    """
+    turns: list[Turn] = []
+    given: Any = body.get("messages")
+    system = [body.get("system") or body.get("instructions")]
+    if given is None:
+        given = body.get("input") if body.get("prompt") is None else body["prompt"]
+    if "input_prefix" in body:  # a gap in a file, and the text around it
+        system = [content_text(body.get("input_extra")) + content_text(body.get("input_suffix"))]
+        given = content_text(body["input_prefix"]) + content_text(given)
+    texts = [text for part in system if part and (text := content_text(part))]
+    if are_messages(given):
+        read_messages(given, turns, texts)
+    elif text := content_text(given):
+        turns.append(Turn("user", text))
+    llm = body.get("model")
+    return Request(
+        tuple(turns),
+        "\n".join(texts),
+        options.tools_offered(body),
+        options.must_call_tool(body),
+        options.token_cap(body),
+        options.wants_thinking(body),
+        options.answer_format(body),
+        llm if llm and isinstance(llm, str) else None,
+    )
+
+
+def are_messages(value: Any) -> bool:
+    return isinstance(value, list | tuple) and (not value or any(isinstance(item, (dict, Mapping)) for item in value))
+
+
+def as_request(given: object) -> Request:
+    """Whatever a caller of `predict` may pass: a prompt, a message, a list of messages or a body."""
+    if isinstance(given, Request):
+        return given
+    if isinstance(given, bytes | bytearray | memoryview):
+        given = str(given, "utf-8", "replace")
+    if isinstance(given, str):
+        return Request((Turn("user", given),))
+    if isinstance(given, Mapping):
+        if "role" in given:
+            return parse({"messages": [given]})
+        if all(given.get(key) is None for key in _HOLDERS):
+            raise UsageError("This request has no 'messages', 'prompt' or 'input' to predict from.")
+        return parse(given)
+    if are_messages(given):
+        return parse({"messages": given})
+    raise UsageError(
+        f"predict takes one prompt, a list of chat messages or a request body, and this {type(given).__name__} is "
+        "none of those. For several prompts, use predict_many."
+    )
