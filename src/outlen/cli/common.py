@@ -1,11 +1,19 @@
 """What every command shares: options, and the two output streams."""
 
+import dataclasses
 import json
 import sys
+from collections.abc import Sequence
 from typing import Annotated, Any
 
+import msgspec
+import rich.table
 import typer
+from rich.cells import cell_len
 from rich.console import Console
+from rich.text import Text
+
+from outlen.common.table import Table
 
 # Markup is off because file names, prompts and servers' messages get printed.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -19,7 +27,7 @@ Zoo = Annotated[
 ModelRef = Annotated[str, typer.Argument(metavar="MODEL", help="A version's folder, name, name:3 or name@alias.")]
 VariantName = Annotated[
     str | None,
-    typer.Option("--variant", metavar="text|lexical19", help="Default: the one that validated better."),
+    typer.Option("--variant", metavar="request|text|lexical19", help="Default: the one that validated best."),
 ]
 
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
@@ -31,8 +39,53 @@ def printable(text: str) -> str:
 
 
 def print_json(value: Any) -> None:
-    """One line of JSON on standard output."""
-    sys.stdout.write(json.dumps(value, allow_nan=False, default=str) + "\n")
+    """One line of JSON on standard output. Dataclasses and Structs, at any depth, become objects."""
+    sys.stdout.write(json.dumps(value, allow_nan=False, default=_plain) + "\n")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.to_builtins(value, enc_hook=str)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return str(value)
+
+
+def print_table(table: Table, console: Console = out) -> None:
+    """A row is one line in a pipe. On a narrow terminal words wrap, and nothing is ever cut."""
+    header, *rows = [[_cell(cell) for cell in row] for row in (table.header, *table.rows)]
+    grid = rich.table.Table(box=None, pad_edge=False, show_header=any(table.header))
+    for at, heading in enumerate(header):
+        cells = [row[at].plain for row in rows if at < len(row)]
+        words = table.is_words(at)
+        whole = [*heading.plain.split(), *(" ".join(cells).split() if words else cells)]
+        least = max(map(cell_len, whole), default=0)
+        grid.add_column(heading, justify="left" if words else "right", overflow="fold", min_width=least)
+    for row in rows:
+        grid.add_row(*row)
+    narrowest = sum((column.min_width or 1) + 2 for column in grid.columns)
+    width = max(console.width, narrowest) if console.is_terminal else sys.maxsize
+    if table.title:
+        console.print(printable(table.title), style="bold")
+    for line in console.render_lines(grid, console.options.update_width(width), pad=False):
+        text = Text.assemble(*((part.text, part.style or "") for part in line))
+        text.rstrip()
+        console.print(text)
+
+
+def _cell(text: str) -> Text:
+    return Text(printable(text).replace("\n", " ").replace("\t", " "))
+
+
+def print_blocks(*blocks: Table | Sequence[str]) -> None:
+    """Tables and paragraphs (lists of lines), with an empty line between. Empty paragraphs are left out."""
+    for at, block in enumerate(filter(None, blocks)):
+        if at:
+            out.print()
+        if isinstance(block, Table):
+            print_table(block)
+        else:
+            out.print(printable("\n".join(block)))
 
 
 def note(message: str) -> None:

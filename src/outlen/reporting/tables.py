@@ -1,10 +1,10 @@
 """Results as tables and sentences of plain text, for the terminal and the report alike."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from outlen.common.classes import LABELS
+from outlen.common.table import Table as Table
 from outlen.scheduling.policy import DEFAULT_AGEING
 from outlen.traces.grouping import ENOUGH_REQUESTS
 from outlen.traces.report import plural
@@ -24,14 +24,6 @@ _METRICS = {
     "p90_coverage": ("Answers within p90_tokens", ".1%"),
 }
 _RULES = {"optimistic": "optimistic", "max_tokens": "reserve max_tokens", "p90": "p90_tokens", "oracle": "oracle"}
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    labels: int = 1  # how many of the first columns are words, not numbers
 
 
 def number(value: float | None, spec: str) -> str:

@@ -1,0 +1,52 @@
+import io
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import pytest
+from rich.console import Console
+
+from outlen.cli.common import print_json, print_table
+from outlen.common.table import Table
+
+TABLE = Table(
+    "By [b]client[/b]",
+    ["", "mean wait, s", "why"],
+    [["[red]a[/red] :smile:\x1b[2J\nb", "1.5 (1 to 2)", "a remark of several words"], ["x" * 90, "12,345", "料理"]],
+    remarks=1,
+)
+
+
+def printed(**options):
+    console = Console(file=io.StringIO(), color_system=None, markup=False, soft_wrap=True, **options)
+    print_table(TABLE, console)
+    return console.file.getvalue()
+
+
+def test_a_piped_table_has_a_line_for_each_row_and_text_stays_text():
+    assert printed(width=20).splitlines() == [
+        "By [b]client[/b]",
+        " " * 92 + "mean wait, s  why",
+        "[red]a[/red] :smile:\\x1b[2J b".ljust(92) + "1.5 (1 to 2)  a remark of several words",
+        "x" * 90 + "        12,345  料理",
+    ]
+
+
+@pytest.mark.parametrize("width", [1, 20, 80, 120, 200])
+def test_a_narrow_terminal_loses_nothing(width):
+    text = printed(width=width, force_terminal=True)
+    assert sorted(text.split()) == sorted(printed().split())
+    assert "1.5 (1 to 2)" in text
+
+
+def test_records_print_as_json_objects(capsys):
+    class Inner(msgspec.Struct):
+        path: Path
+
+    @dataclass
+    class Outer:
+        parts: list[Inner]
+
+    print_json({"result": Outer([Inner(Path("a"))])})
+    assert json.loads(capsys.readouterr().out) == {"result": {"parts": [{"path": "a"}]}}
