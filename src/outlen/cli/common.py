@@ -55,22 +55,30 @@ def print_table(table: Table, console: Console = out) -> None:
     """A row is one line in a pipe. On a narrow terminal words wrap, and nothing is ever cut."""
     header, *rows = [[_cell(cell) for cell in row] for row in (table.header, *table.rows)]
     grid = rich.table.Table(box=None, pad_edge=False, show_header=any(table.header))
-    for at, heading in enumerate(header):
-        cells = [row[at].plain for row in rows if at < len(row)]
-        words = table.is_words(at)
-        whole = [*heading.plain.split(), *(" ".join(cells).split() if words else cells)]
-        least = max(map(cell_len, whole), default=0)
-        grid.add_column(heading, justify="left" if words else "right", overflow="fold", min_width=least)
+    widths = _widths(table, header, rows, console.width if console.is_terminal else sys.maxsize)
+    for at, (heading, width) in enumerate(zip(header, widths, strict=True)):
+        grid.add_column(heading, justify="left" if table.is_words(at) else "right", overflow="fold", width=width)
     for row in rows:
         grid.add_row(*row)
-    narrowest = sum((column.min_width or 1) + 2 for column in grid.columns)
-    width = max(console.width, narrowest) if console.is_terminal else sys.maxsize
     if table.title:
         console.print(printable(table.title), style="bold")
-    for line in console.render_lines(grid, console.options.update_width(width), pad=False):
+    for line in console.render_lines(grid, console.options.update_width(sys.maxsize), pad=False):
         text = Text.assemble(*((part.text, part.style or "") for part in line))
         text.rstrip()
         console.print(text)
+
+
+def _widths(table: Table, header: list[Text], rows: list[list[Text]], room: int) -> list[int]:
+    """Left to itself, rich makes room by breaking numbers and dropping columns. Here only gaps between words give."""
+    widths, least = [], []
+    for at, heading in enumerate(header):
+        cells = [row[at].plain for row in rows if at < len(row)]
+        unbroken = [*heading.plain.split(), *(" ".join(cells).split() if table.is_words(at) else cells)]
+        widths.append(max(map(cell_len, [heading.plain, *cells])))
+        least.append(max(map(cell_len, unbroken), default=0))
+    for _ in range(min(sum(widths) + 2 * (len(widths) - 1) - room, sum(widths) - sum(least))):
+        widths[max(range(len(widths)), key=lambda at: widths[at] - least[at])] -= 1
+    return widths
 
 
 def _cell(text: str) -> Text:
