@@ -32,14 +32,16 @@ def with_vectors(folder, **changes):
     return rewrite(folder, "vectors.json", json.dumps(document).encode())
 
 
-def test_it_swaps_and_rolls_back_on_the_same_variant(tmp_path, zoo, monkeypatch):
+def test_it_swaps_and_rolls_back_on_the_variant_asked_for(tmp_path, zoo, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    follower = outlen.follow("toy@production", zoo="zoo", interval=None)
+    follower = outlen.follow("toy@production", zoo="zoo", variant="text", interval=None)
+    by_default = outlen.follow("toy@production", zoo="zoo", interval=None)
     monkeypatch.chdir(zoo)
     assert follower.refresh() is False
     release(zoo, with_vectors(toy_version(tmp_path / "b", slope=20, default_variant="lexical19")))
     assert follower.refresh() is True
     assert (follower.model.version, follower.model.variant, follower.predict("x").expected_tokens) == (2, "text", 20)
+    assert by_default.refresh() and by_default.model.variant == "lexical19"
     assert follower.predict("x" * 50, max_tokens=7).expected_tokens == 7
     move_alias(Folder(zoo), "toy", 1, "production")
     assert follower.refresh() and follower.model.version == 1

@@ -1,13 +1,16 @@
 import dataclasses
 import json
+import pickle
 import random
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,7 +18,8 @@ from hypothesis import strategies as st
 import outlen
 from outlen.common.home import bundled
 from outlen.evaluation.metrics import kendall_tau
-from outlen.inference.model import OUTPUTS
+from outlen.inference.prediction import OUTPUTS
+from outlen.request.shape import Shape
 from outlen.traces.read import read_prompts
 from outlen.zoo.manifest import Scales
 from support.toy import toy_version
@@ -177,3 +181,45 @@ def test_the_benchmark_times_both_variants_beside_the_trees(cli):
     times = {(row["name"], row["bytes"]): row["p50_us"] for row in result["rows"]}
     assert result["checks"][0]["measured"] == times["lexical19", 1024] / times["paper recipe, trees alone", 1024]
     assert ("text", 1_000_000) in times
+
+
+@pytest.mark.parametrize("variant", ["text", "lexical19"])
+@pytest.mark.parametrize("ref", ["general:1", "code:1", "recipes:1"])
+def test_version_1_models_predict_what_the_first_release_did(ref, variant):
+    model = outlen.load(ref, variant)
+    for line in (Path(__file__).parents[1] / "fixtures" / "predictions-821c0a9.jsonl").read_bytes().splitlines():
+        case = json.loads(line)
+        label, chances, *lengths = case["predictions"][f"{ref} {variant}"]
+        said = model.predict(case["request"], **case["options"])
+        assert said.label == label
+        # Processors differ in the last bit of a float32.
+        assert [*said.probabilities, said.expected_tokens, said.p90_tokens] == pytest.approx(chances + lengths, 1e-4)
+
+
+def test_predict_many_takes_any_sequence(model):
+    alone = [model.predict(question, max_tokens=300) for question in QUESTIONS[:5]]
+    for kind in (list, tuple, iter, np.array, lambda some: pd.Series(some, index=[9, 7, 5, 3, 1])):
+        assert model.predict_many(kind(QUESTIONS[:5]), max_tokens=300) == alone
+    assert model.predict_many([]) == []
+    for wrong, cause in [
+        (ESSAY, "use predict"),
+        (pd.DataFrame({"prompt": [ESSAY]}), "one column"),
+        (pd.Series([ESSAY, None]), "Item 1"),
+    ]:
+        with pytest.raises(outlen.OutlenError, match=cause):
+            model.predict_many(wrong)
+
+
+def test_a_pickled_model_needs_no_folder(model, tmp_path):
+    folder = shutil.copytree(outlen.load("recipes").path, tmp_path / "copy")
+    loaded = outlen.load(folder, model.variant)
+    data, seen = pickle.dumps(loaded), loaded.trained_on(QUESTIONS)
+    shutil.rmtree(folder)
+    again = pickle.loads(pickle.dumps(pickle.loads(data)))
+    assert again.predict(ESSAY) == loaded.predict(ESSAY)
+    assert any(seen) and again.trained_on([Shape(prompt=question.upper()) for question in QUESTIONS]) == seen
+
+
+def test_a_model_knows_its_llms_by_any_spelling(tmp_path):
+    model = outlen.load(toy_version(tmp_path / "toy", scales=Scales(llm={"meta-llama/Llama-3.1-8B-Instruct": 2.0})))
+    assert model.knows_llm("llama3.1:8b-instruct-q4_K_M") and not model.knows_llm("llama3.1:70b")

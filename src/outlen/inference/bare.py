@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from outlen import features
 from outlen.common.classes import THRESHOLDS, Thresholds
 from outlen.errors import OutlenError
-from outlen.inference.model import OUTPUTS, onnx_session, utf8_window
-from outlen.zoo.manifest import FEATURE_SETS
+from outlen.inference.onnx_engine import onnx_session
+from outlen.inference.prediction import OUTPUTS
+from outlen.zoo.feature_sets import READERS
 
 
 class BareModel:
@@ -23,9 +24,9 @@ class BareModel:
         inputs = self._session.get_inputs()
         signature = [(tensor.type, tensor.shape[1:]) for tensor in inputs]
         if signature == [("tensor(float)", [len(features.NAMES)])]:
-            self.variant = "lexical19"
+            self.variant, self._feature_set = "lexical19", "lexical19/1"
         elif signature == [("tensor(uint8)", [])]:
-            self.variant = "text"
+            self.variant, self._feature_set = "text", "utf8/1"
         else:
             found = ", ".join(f"{tensor.name} {tensor.type} {tensor.shape}" for tensor in inputs) or "nothing"
             raise OutlenError(f"{path} takes {found}. A length model takes one float tensor of shape [N, 19].")
@@ -40,7 +41,7 @@ class BareModel:
 
     def _read_metadata(self) -> Thresholds:
         """The class thresholds. A file from `zoo export` names its own, and its feature set; others name neither."""
-        metadata, known = self._session.get_modelmeta().custom_metadata_map, FEATURE_SETS[self.variant]
+        metadata, known = self._session.get_modelmeta().custom_metadata_map, self._feature_set
         if (wanted := metadata.get("feature_set", known)) != known:
             raise OutlenError(
                 f"{self.path} needs feature set {wanted!r}, and this outlen computes {known}. Upgrade outlen."
@@ -57,8 +58,7 @@ class BareModel:
         return {name: np.array(column) for name, column in zip(self._outputs, zip(*rows, strict=True), strict=True)}
 
     def _run_one(self, prompt: str) -> list[NDArray[np.float64]]:
-        text = np.frombuffer(utf8_window(prompt, None), np.uint8)
-        feed = text if self.variant == "text" else np.array([features.extract(prompt)], np.float32)
+        (feed,) = READERS[self._feature_set].feed(prompt, None).values()
         try:
             results = self._session.run(list(self._outputs.values()), {self._input: feed})
         except Exception as error:  # ONNX Runtime's errors share no base class

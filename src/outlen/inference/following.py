@@ -1,71 +1,21 @@
 """Follow an alias in a long-running process, and swap models without dropping a prediction."""
 
 import logging
-import math
 import os
 import threading
 from collections.abc import Callable
 from typing import Self
 
-import msgspec
-
-from outlen.common.classes import LABELS
 from outlen.errors import OutlenError, UsageError
 from outlen.inference.model import Model, Predictable, Prediction
+from outlen.inference.verify import load_checked
 from outlen.zoo.index import parse_ref
 from outlen.zoo.locations import Location, given, open_zoo
 from outlen.zoo.resolve import Found, as_folder, resolve, resolve_in
-from outlen.zoo.version import REPAIR, VECTORS, check_feature_set, read_file
+
+__all__ = ["Follower", "follow", "load_checked"]
 
 log = logging.getLogger("outlen")
-
-
-class _Outputs(msgspec.Struct):
-    label: int
-    probabilities: tuple[float, float, float]
-    expected_tokens: float
-    p90_tokens: float
-
-
-def load_checked(found: Found, variant: str | None = None) -> Model:
-    """Load a variant, and refuse it unless it gives here the outputs that were recorded when it was trained."""
-    variant = variant or found.manifest.default_variant
-    check_feature_set(found.manifest, variant)
-    data = read_file(found.path, found.manifest, VECTORS)
-    try:
-        document = msgspec.json.decode(data)
-        tolerance = float(document["tolerance"])
-        vectors = [(str(row["prompt"]), msgspec.convert(row[variant], _Outputs)) for row in document["vectors"]]
-    except (msgspec.DecodeError, LookupError, TypeError, ValueError) as error:
-        raise OutlenError(f"The {VECTORS} of {found.ref} is damaged ({error!r}). {REPAIR}") from error
-
-    model = Model(found, variant)
-    what = f"The {variant} variant of {found.ref}"
-    for number, (prompt, wanted) in enumerate([("Why is the sky blue?", None), *vectors]):
-        try:
-            got = model.predict(prompt)
-        except Exception as error:  # ONNX Runtime's errors share no other base
-            raise OutlenError(f"{what} cannot predict: {error}. {REPAIR}") from error
-        numbers = _numbers(got)
-        if len(numbers) != 5 or not all(math.isfinite(value) and value >= 0 for value in numbers):
-            raise OutlenError(f"{what} predicts impossible values: {got}. {REPAIR}")
-        if wanted is not None and not _agree(got, wanted, tolerance):
-            raise OutlenError(
-                f"{what} fails test vector {number} in {VECTORS}: it gives {got.label} with {numbers}, "
-                f"and should give class {wanted.label} with {_numbers(wanted)}. {REPAIR}"
-            )
-    return model
-
-
-def _numbers(outputs: Prediction | _Outputs) -> list[float]:
-    return [*outputs.probabilities, outputs.expected_tokens, outputs.p90_tokens]
-
-
-def _agree(got: Prediction, wanted: _Outputs, tolerance: float) -> bool:
-    return LABELS.index(got.label) == wanted.label and all(
-        math.isclose(a, b, rel_tol=abs(tolerance), abs_tol=abs(tolerance))
-        for a, b in zip(_numbers(got), _numbers(wanted), strict=True)
-    )
 
 
 class Follower:
@@ -77,7 +27,7 @@ class Follower:
     """Why the last look at the zoo failed or its model was refused, or None if all is well."""
 
     def __init__(self, find: Callable[[], Found], variant: str | None, interval: float | None) -> None:
-        self._find = find
+        self._find, self._variant = find, variant
         self._refreshing = threading.Lock()
         self._closed = threading.Event()
         self.model = load_checked(find(), variant)
@@ -106,7 +56,7 @@ class Follower:
                 if found.offline:
                     raise OutlenError(found.offline)
                 if found.manifest != present.manifest:
-                    self.model = load_checked(found, present.variant)
+                    self.model = load_checked(found, self._variant)
                     log.info("Now predicting with %s.", found.describe())
             except Exception as error:  # whatever is wrong out there, the scheduler keeps its model
                 if str(error) != self.error:
@@ -138,8 +88,8 @@ def follow(
 ) -> Follower:
     """Load a model such as "recipes@production", and look for a new one every `interval` seconds.
 
-    A new version takes over only after its hashes and test vectors pass, and always on the variant that was loaded
-    first. With `interval=None`, nothing happens in the background: call `refresh()`.
+    A new version takes over only after its hashes and test vectors pass. Unless `variant` is given, each version
+    runs its own default variant. With `interval=None`, nothing happens in the background: call `refresh()`.
     """
     if interval is not None and not 0 < interval <= threading.TIMEOUT_MAX:
         raise UsageError(f"The interval must be a number of seconds above 0, or None; got {interval}.")

@@ -1,95 +1,40 @@
 """Load a version of a model, and predict."""
 
 import functools
-import math
 import os
-import struct
-import threading
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
-from outlen import features
-from outlen.common.classes import LABELS, Label
-from outlen.errors import OutlenError
+from outlen.errors import OutlenError, UsageError
+from outlen.inference.onnx_engine import OnnxEngine, onnx_session
+from outlen.inference.prediction import OUTPUTS, Prediction
 from outlen.request.llm_names import llm_key
 from outlen.request.parser import as_request
 from outlen.request.record import Request
 from outlen.request.shape import Shape, shape_of
+from outlen.traces.grouping import request_key
 from outlen.traces.record import prompt_key
-from outlen.zoo.manifest import HASHES, Manifest, Window
+from outlen.zoo.feature_sets import utf8_window
+from outlen.zoo.manifest import HASHES, Manifest
 from outlen.zoo.resolve import Found, resolve
 from outlen.zoo.version import check_feature_set, read_file
 
-OUTPUTS = ["label", "probabilities", "expected_tokens", "p90_tokens"]
+__all__ = ["OUTPUTS", "Model", "Predictable", "Prediction", "load", "onnx_session", "utf8_window"]
+
 Predictable = str | bytes | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Request | Shape
 
 
-@dataclass(frozen=True, slots=True)
-class Prediction:
-    """How long an answer will be. Order a queue by `expected_tokens`."""
-
-    label: Label
-    probabilities: tuple[float, float, float]  # short, medium, long
-    expected_tokens: float  # the mean length
-    p90_tokens: float  # nine answers in ten are no longer
-
-
-def onnx_session(graph: bytes, what: str, *, fixed_shapes: bool = False) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    # A prediction takes less time than waking a thread pool.
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    # These would keep a memory plan for every prompt size ever seen: tens of MB, and slower than malloc.
-    options.enable_mem_pattern = options.enable_cpu_mem_arena = fixed_shapes
-    options.log_severity_level = 4
-    try:
-        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # ONNX Runtime's errors share no narrower base
-        raise OutlenError(f"{what} is not a model that ONNX Runtime can load: {error}") from error
-
-
-def _utf8(text: str) -> bytes:
-    try:
-        return text.encode()
-    except UnicodeEncodeError:  # a lone surrogate counts as U+FFFD, as it does in the 19 features
-        return "".join("\ufffd" if "\ud800" <= char <= "\udfff" else char for char in text).encode()
-
-
-def utf8_window(text: str | bytes, window: Window | None) -> bytes:
-    """Bytes that give the same prediction as the whole of `text`, at a cost that does not grow with it."""
-    if window is None or len(text) <= window.head + window.tail:
-        return _utf8(text) if isinstance(text, str) else text
-    edge = window.words or max(window.head, window.tail)
-    head, tail = (_utf8(part) if isinstance(part, str) else part for part in (text[:edge], text[-edge:]))
-    return (
-        head[: min(edge, window.head)].ljust(window.head + max(window.tail - edge, 0)) + tail[-min(edge, window.tail) :]
-    )
-
-
-_ROW_OF_OUTPUTS = struct.Struct("=q5f")
-
-
-class _Bound(threading.local):
-    """Each thread's own outputs, and input for lexical19. Making new arrays would be up to a third of the time."""
-
-    def __init__(self, session: onnxruntime.InferenceSession, lexical: bool) -> None:
-        binding, row, outputs = session.io_binding(), np.zeros(19, np.float32), np.zeros(_ROW_OF_OUTPUTS.size, np.uint8)
-        if lexical:
-            binding.bind_input("float_input", "cpu", 0, np.float32, (1, 19), row.ctypes.data)
-        layout = ((np.int64, (1,), 0), (np.float32, (1, 3), 8), (np.float32, (1,), 20), (np.float32, (1,), 24))
-        for name, (dtype, shape, offset) in zip(OUTPUTS, layout, strict=True):
-            binding.bind_output(name, "cpu", 0, dtype, shape, outputs.ctypes.data + offset)
-        self.buffers = binding, row.data, outputs.data
-
-
 class Model:
-    """One variant of one version, as `outlen.load` returns it. Any number of threads may share it."""
+    """One variant of one version, as `outlen.load` returns it. Any number of threads may share it, and it pickles."""
 
-    def __init__(self, found: Found, variant: str | None = None) -> None:
+    engine: str
+    """What computes the predictions: "native" or "onnxruntime"."""
+
+    def __init__(self, found: Found, variant: str | None = None, files: Mapping[str, bytes] | None = None) -> None:
+        """`files` holds the version's files by name, in place of its folder."""
         self.found = found
         self.manifest: Manifest = found.manifest
         self.path: Path = found.path
@@ -97,21 +42,31 @@ class Model:
         self.variant = variant or self.manifest.default_variant
         check_feature_set(self.manifest, self.variant)
         self._spec = spec = self.manifest.variants[self.variant]
-        self._lexical = self.variant == "lexical19"
-        graph = read_file(self.path, self.manifest, spec.file)
-        self._session = onnx_session(graph, str(self.path / spec.file), fixed_shapes=self._lexical)
+        self._in_memory, self._files = files is not None, dict(files or {})
         self._llm_scales = {llm_key(name): scale for name, scale in self.manifest.scales.llm.items()}
-        try:
-            self._bound = _Bound(self._session, self._lexical)
-            self.predict("")
-        except Exception as error:
-            raise OutlenError(
-                f"{self.path / spec.file} does not have the inputs and outputs of an outlen model ({error}). "
-                "Train or pull the model again."
-            ) from error
+        self.engine = "onnxruntime"
+        self._engine = OnnxEngine(self.read(spec.file), spec, self.manifest.thresholds, str(self.path / spec.file))
+
+    @classmethod
+    def from_files(cls, manifest: Manifest, files: Mapping[str, bytes], variant: str | None = None) -> "Model":
+        """A model that has no folder. The manifest need not list the files yet."""
+        return cls(Found(Path(manifest.name), manifest, source="memory"), variant, files)
 
     def __repr__(self) -> str:
-        return f"<outlen.Model {self.found.describe()}, variant {self.variant}>"
+        return f"<outlen.Model {self.found.describe()}, variant {self.variant}, engine {self.engine}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By its bytes, since the folder may not exist where it is unpickled.
+        hashes = {HASHES: self._hashes.tobytes()} if self._hashes.size else {}
+        return type(self), (self.found, self.variant, self._files | hashes)
+
+    def read(self, name: str) -> bytes:
+        """One of the version's files. Those from a folder are checked against the manifest."""
+        if name not in self._files:
+            if self._in_memory:
+                raise OutlenError(f"{self.found.ref} is held in memory without its {name}. Load it from its folder.")
+            self._files[name] = read_file(self.path, self.manifest, name)
+        return self._files[name]
 
     def predict(
         self,
@@ -127,66 +82,56 @@ class Model:
         Each is read from a request body unless it is given here.
         """
         if not isinstance(request, (str, bytes)):
-            shape = request if isinstance(request, Shape) else shape_of(as_request(request))
-            max_tokens = shape.max_tokens if max_tokens is None else max_tokens
-            thinking = shape.wants_thinking if thinking is None else thinking
-            llm, request = shape.llm if llm is None else llm, shape.prompt
-
-        binding, row, outputs = self._bound.buffers
-        if self._lexical:
-            features.fill(request, row)
-        else:
-            binding.bind_cpu_input("utf8", np.frombuffer(utf8_window(request, self._spec.window), np.uint8))
-        self._session.run_with_iobinding(binding)
-        found = _ROW_OF_OUTPUTS.unpack(outputs)
-        prediction = Prediction(LABELS[found[0]], found[1:4], found[4], found[5])
-        if max_tokens is None and llm is None and thinking is None:
-            return prediction
-        return self._adjusted(prediction, max_tokens, llm, thinking)
-
-    def _adjusted(self, plain: Prediction, cap: int | None, llm: str | None, thinking: bool | None) -> Prediction:
-        scales = self.manifest.scales
+            request = request if isinstance(request, Shape) else shape_of(as_request(request))
+            max_tokens = request.max_tokens if max_tokens is None else max_tokens
+            thinking = request.wants_thinking if thinking is None else thinking
+            llm = request.llm if llm is None else llm
         scale = self._llm_scales.get(llm_key(llm), 1.0) if isinstance(llm, str) else 1.0
         if thinking is not None:
-            scale *= scales.thinking_on if thinking else scales.thinking_off
-        limit = float(cap) if cap is not None and cap > 0 else math.inf  # backends take -1 for "no limit"
-        expected, p90 = min(plain.expected_tokens * scale, limit), min(plain.p90_tokens * scale, limit)
-        if scale == 1 and limit >= self.manifest.thresholds[1]:
-            return Prediction(plain.label, plain.probabilities, expected, p90)
+            scale *= self.manifest.scales.thinking_on if thinking else self.manifest.scales.thinking_off
+        return self._engine.predict(request, scale, max_tokens)
 
-        short, _, long = plain.probabilities
-        not_short, long = (
-            _scaled_chance(chance, plain.expected_tokens / threshold, scale, self._spec.odds_power)
-            if limit >= threshold
-            else 0.0
-            for chance, threshold in zip((1 - short, long), self.manifest.thresholds, strict=True)
-        )
-        long = min(long, not_short)
-        chances = (1 - not_short, not_short - long, long)
-        votes = [chance * weight for chance, weight in zip(chances, self._spec.label_weights, strict=True)]
-        return Prediction(LABELS[votes.index(max(votes))], chances, expected, p90)
+    def predict_many(
+        self,
+        requests: Iterable[Predictable],
+        *,
+        max_tokens: int | None = None,
+        llm: str | None = None,
+        thinking: bool | None = None,
+    ) -> list[Prediction]:
+        """`predict` for each item of a list, an array, a Series or any other sequence, in order."""
+        if isinstance(requests, str | bytes | Mapping | Request | Shape) or not isinstance(requests, Iterable):
+            raise UsageError("predict_many takes a sequence of prompts or requests. For a single one, use predict.")
+        if hasattr(requests, "columns"):  # iterating over a DataFrame gives the names of its columns
+            raise UsageError("predict_many takes one column of a table, such as df['prompt'], and not the whole table.")
+        predictions: list[Prediction] = []
+        for request in requests:
+            try:
+                predictions.append(self.predict(request, max_tokens=max_tokens, llm=llm, thinking=thinking))
+            except UsageError as error:
+                raise UsageError(
+                    f"Item {len(predictions)} ({type(request).__name__}) is not a prompt, a list of chat messages or a "
+                    "request body with 'messages', 'prompt' or 'input'. Drop or fill missing values first."
+                ) from error
+        return predictions
+
+    def knows_llm(self, name: str) -> bool:
+        """Whether this model was trained on answers of that LLM, under any spelling of its name."""
+        return llm_key(name) in {*self._llm_scales, *map(llm_key, self.manifest.source_llms)}
 
     @functools.cached_property
     def _hashes(self) -> "np.ndarray[Any, Any]":
-        return prompt_hashes(self.found)
+        return _unpacked(self._files.get(HASHES, b"")) if self._in_memory else prompt_hashes(self.found)
 
-    def trained_on(self, prompts: Iterable[str]) -> list[bool]:
-        """For each prompt, whether this model or its base was trained on it, apart from case and spacing."""
-        return list(np.isin(hashed(map(prompt_key, prompts)), self._hashes).tolist())
-
-
-def _scaled_chance(chance: float, mean_over_threshold: float, scale: float, power: float) -> float:
-    """The chance of passing a threshold once lengths are scaled.
-
-    A log-logistic distribution around the predicted mean says how it moves. The calibrated chance knows better at
-    scale 1, but says little about an LLM that is far from typical, so its correction fades with the distance.
-    """
-    if scale == 1:
-        return chance
-    chance = min(max(chance, 1e-6), 1 - 1e-6)
-    typical = power * math.log(mean_over_threshold) - 1.5 / power  # the median lies below the mean
-    correction = (math.log(chance / (1 - chance)) - typical) * min(scale, 1 / scale) ** 2
-    return 0.5 + 0.5 * math.tanh((typical + power * math.log(scale) + correction) / 2)
+    def trained_on(self, prompts: Iterable[str | Shape]) -> list[bool]:
+        """For each prompt or request, whether this model or its base was trained on it, apart from case and spacing."""
+        # The first release stored the key of the prompt alone, whatever came before it.
+        whole = "request" in self.manifest.variants
+        keys = (
+            prompt_key(one) if isinstance(one, str) else request_key(one) if whole else prompt_key(one.prompt)
+            for one in prompts
+        )
+        return list(np.isin(hashed(keys), self._hashes).tolist())
 
 
 def hashed(keys: Iterable[int]) -> "np.ndarray[Any, Any]":
@@ -195,7 +140,10 @@ def hashed(keys: Iterable[int]) -> "np.ndarray[Any, Any]":
 
 
 def prompt_hashes(found: Found) -> "np.ndarray[Any, Any]":
-    data = read_file(found.path, found.manifest, HASHES) if HASHES in found.manifest.files else b""
+    return _unpacked(read_file(found.path, found.manifest, HASHES) if HASHES in found.manifest.files else b"")
+
+
+def _unpacked(data: bytes) -> "np.ndarray[Any, Any]":
     return np.frombuffer(data, "<u4", len(data) // 4)
 
 
@@ -204,7 +152,7 @@ def load(
 ) -> Model:
     """Load a version's folder, `name`, `name:3` or `name@alias`.
 
-    `variant` is "text" or "lexical19", and defaults to the one that validated better. Names are looked up in `zoo` or
-    `$OUTLEN_ZOO` when given; otherwise in your own zoo, then in the bundled one.
+    `variant` is "request", "text" or "lexical19", and defaults to the one that validated best. Names are looked up in
+    `zoo` or `$OUTLEN_ZOO` when given; otherwise in your own zoo, then in the bundled one.
     """
     return Model(resolve(model, zoo), variant)

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from outlen.common.home import is_name
 from outlen.errors import OutlenError, UsageError
 from outlen.zoo.card import render_card
-from outlen.zoo.manifest import FEATURE_SETS, FORMAT_VERSION, HASHES, MANIFEST, File, Manifest
+from outlen.zoo.feature_sets import READERS
+from outlen.zoo.manifest import FORMAT_VERSION, HASHES, MANIFEST, File, Manifest
 
 CARD = "README.md"
 VECTORS = "vectors.json"
 REPORT = "report.html"  # in a run, and never published
-CONTENTS = ("lexical19.onnx", "text.onnx", VECTORS, HASHES)
+CONTENTS = ("lexical19.onnx", "text.onnx", "text.weights", "request.onnx", "request.weights", VECTORS, HASHES)
 
 # A manifest may come from anywhere, so these bound what it can make a client fetch.
 MAX_MANIFEST_BYTES = 4 << 20
@@ -92,10 +93,10 @@ def check_feature_set(manifest: Manifest, variant: str) -> None:
     if variant not in manifest.variants:
         raise UsageError(f"{manifest.name} has no variant {variant!r}. Use {' or '.join(manifest.variants)}.")
     wanted = manifest.variants[variant].feature_set
-    if FEATURE_SETS.get(variant) != wanted:
+    if wanted not in READERS:
         raise OutlenError(
             f"The {variant!r} variant of {manifest.name} needs feature set {wanted!r}, and this outlen knows only "
-            f"{' and '.join(FEATURE_SETS.values())}. Upgrade outlen, or train the model again."
+            f"{', '.join(READERS)}. Upgrade outlen, or train the model again."
         )
 
 

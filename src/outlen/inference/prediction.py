@@ -1,0 +1,50 @@
+"""A prediction, and how an LLM's scale and a token cap change it."""
+
+import math
+from dataclasses import dataclass
+
+from outlen.common.classes import LABELS, Label, Thresholds
+from outlen.zoo.manifest import Variant
+
+OUTPUTS = ["label", "probabilities", "expected_tokens", "p90_tokens"]
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """How long an answer will be. Order a queue by `expected_tokens`."""
+
+    label: Label
+    probabilities: tuple[float, float, float]  # short, medium, long
+    expected_tokens: float  # the mean length
+    p90_tokens: float  # nine answers in ten are no longer
+
+
+def adjusted(plain: Prediction, scale: float, limit: float, spec: Variant, thresholds: Thresholds) -> Prediction:
+    """The prediction for answers that are `scale` times as long, and cut off at `limit` tokens."""
+    expected, p90 = min(plain.expected_tokens * scale, limit), min(plain.p90_tokens * scale, limit)
+    if scale == 1 and limit >= thresholds[1]:
+        return Prediction(plain.label, plain.probabilities, expected, p90)
+
+    short, _, long = plain.probabilities
+    not_short, long = (
+        _scaled_chance(chance, plain.expected_tokens / threshold, scale, spec.odds_power) if limit >= threshold else 0.0
+        for chance, threshold in zip((1 - short, long), thresholds, strict=True)
+    )
+    long = min(long, not_short)
+    chances = (1 - not_short, not_short - long, long)
+    votes = [chance * weight for chance, weight in zip(chances, spec.label_weights, strict=True)]
+    return Prediction(LABELS[votes.index(max(votes))], chances, expected, p90)
+
+
+def _scaled_chance(chance: float, mean_over_threshold: float, scale: float, power: float) -> float:
+    """The chance of passing a threshold once lengths are scaled.
+
+    A log-logistic distribution around the predicted mean says how it moves. The calibrated chance knows better at
+    scale 1, but says little about an LLM that is far from typical, so its correction fades with the distance.
+    """
+    if scale == 1:
+        return chance
+    chance = min(max(chance, 1e-6), 1 - 1e-6)
+    typical = power * math.log(mean_over_threshold) - 1.5 / power  # the median lies below the mean
+    correction = (math.log(chance / (1 - chance)) - typical) * min(scale, 1 / scale) ** 2
+    return 0.5 + 0.5 * math.tanh((typical + power * math.log(scale) + correction) / 2)

@@ -1,0 +1,61 @@
+"""How to feed a variant, by the feature-set id in its manifest.
+
+An id never changes its meaning. A new way to read a request gets a new row, so published models stay loadable.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outlen import features
+from outlen.request.shape import Shape
+from outlen.zoo.manifest import Window
+
+Readable = str | bytes | Shape
+Feed = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Reader:
+    feed: Callable[[Readable, Window | None], Feed]
+    """The ONNX inputs for one request."""
+    fixed_shapes: bool = False
+    """Whether they have the same size for every request."""
+
+
+def _utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:  # a lone surrogate counts as U+FFFD, as it does in the 19 features
+        return "".join("\ufffd" if "\ud800" <= char <= "\udfff" else char for char in text).encode()
+
+
+def utf8_window(text: str | bytes, window: Window | None) -> bytes:
+    """Bytes that give the same prediction as the whole of `text`, at a cost that does not grow with it."""
+    if window is None or len(text) <= window.head + window.tail:
+        return _utf8(text) if isinstance(text, str) else text
+    edge = window.words or max(window.head, window.tail)
+    head, tail = (_utf8(part) if isinstance(part, str) else part for part in (text[:edge], text[-edge:]))
+    return (
+        head[: min(edge, window.head)].ljust(window.head + max(window.tail - edge, 0)) + tail[-min(edge, window.tail) :]
+    )
+
+
+def prompt_of(request: Readable) -> str | bytes:
+    return request.prompt if isinstance(request, Shape) else request
+
+
+def _lexical19(request: Readable, window: Window | None) -> Feed:
+    row = np.empty((1, len(features.NAMES)), np.float32)
+    features.fill(prompt_of(request), row)
+    return {"float_input": row}
+
+
+def _text(request: Readable, window: Window | None) -> Feed:
+    return {"utf8": np.frombuffer(utf8_window(prompt_of(request), window), np.uint8)}
+
+
+READERS = {"lexical19/1": Reader(_lexical19, fixed_shapes=True), "utf8/1": Reader(_text)}
