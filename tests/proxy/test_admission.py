@@ -16,8 +16,10 @@ from outlen.proxy.call import Call
 from outlen.proxy.forward import Proxy
 from outlen.proxy.guard import host_guard
 from outlen.proxy.notices import Notices
+from outlen.proxy.options import ServeOptions
+from outlen.proxy.predicting import Predicting
 from outlen.proxy.replicas import Pool, Replica
-from outlen.proxy.scheduler import Scheduler, ServeOptions
+from outlen.proxy.scheduler import Scheduler
 from outlen.request.protocols import OLLAMA_CHAT, OPENAI_CHAT
 from outlen.scheduling.policy import DEFAULT_AGEING
 from outlen.scheduling.rates import MAX_LLMS, Rates, Speed
@@ -170,9 +172,7 @@ def test_a_request_survives_a_failing_predictor_and_a_hung_replica(monkeypatch):
 
     async def main(hung, healthy):
         pool = Pool([Replica(hung.url), Replica(healthy.url)], NOTICES)
-        gate = Scheduler(
-            pool, follower=follower, settings=ServeOptions(1, 0, 0, False, 600), notices=NOTICES, recorder=None
-        )
+        gate = Scheduler(pool, Predicting(follower, NOTICES), ServeOptions(max_queue=0), NOTICES, None)
         runner = web.ServerRunner(web.Server(Proxy(gate, host_guard("127.0.0.1"), NOTICES, None).handle))
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()

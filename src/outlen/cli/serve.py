@@ -1,10 +1,7 @@
 """`outlen serve`, and the `--listen` side of `outlen collect-traces`: one proxy, with and without a queue."""
 
-import logging
 import shlex
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,15 +10,12 @@ import typer
 from outlen.cli import common
 from outlen.cli.collect import finite
 from outlen.cli.common import Json, VariantName, Zoo, note, print_json, printable, warn
-from outlen.common.home import check_name
 from outlen.errors import UsageError, needs_extra
+from outlen.proxy.options import Recording, ServeOptions
 from outlen.scheduling.policy import DEFAULT_AGEING
 
 if TYPE_CHECKING:
-    from outlen.proxy.notices import Notices
-    from outlen.proxy.recorder import Recorder
-
-FOLLOW_EVERY_S = 5.0
+    from outlen.proxy.collecting import Served
 
 
 def register(app: typer.Typer, bench: typer.Typer) -> None:
@@ -30,11 +24,19 @@ def register(app: typer.Typer, bench: typer.Typer) -> None:
 
 def serve(
     context: typer.Context,
-    backend: Annotated[list[str], typer.Option(metavar="URL...", help="An LLM server. Give several for replicas.")],
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL...", help="An LLM server. Give several for replicas, or none to only predict."),
+    ] = None,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where clients connect.")] = "127.0.0.1:11435",
     model: Annotated[
-        str, typer.Option("--model", metavar="MODEL", help="The predictor. A name or name@alias is followed.")
-    ] = "general",
+        str | None,
+        typer.Option(
+            "--model",
+            metavar="MODEL",
+            help="The predictor. A name or name@alias is followed. Default: general, or with --learn the domain's own.",
+        ),
+    ] = None,
     slots: Annotated[int, typer.Option(metavar="N", min=1, help="Requests at once, for each replica.")] = 1,
     max_queue: Annotated[int, typer.Option(metavar="N", min=0, help="Requests that may wait. More get 429.")] = 512,
     ageing: Annotated[
@@ -54,6 +56,9 @@ def serve(
     domain: Annotated[
         str | None, typer.Option(metavar="D", help="Record for this domain; without --record, into its own file.")
     ] = None,
+    learn: Annotated[
+        bool, typer.Option("--learn", help="Retrain on the domain's traces as they grow, and use what is better.")
+    ] = False,
     redact: Annotated[
         bool, typer.Option("--redact", help="Mask e-mail addresses, phone numbers and keys in the traces.")
     ] = False,
@@ -75,27 +80,28 @@ def serve(
       outlen serve --backend http://localhost:8081 http://localhost:8082 --slots 4 --model recipes@production
     """
     with needs_extra("serve"):
-        from outlen.inference.following import follow
-        from outlen.proxy import running
+        from outlen.proxy import server
         from outlen.proxy.notices import Notices
-        from outlen.proxy.scheduler import Scheduler, ServeOptions
 
     # An option takes one value, so the rest of `--backend URL URL` arrives as arguments.
     if stray := [argument for argument in context.args if ":" not in argument]:
         raise UsageError(f"Unexpected argument {stray[0]!r}. The predictor goes after --model; a backend is a URL.")
-    recording = record is not None or domain is not None
-    if not recording and (redact or retain is not None):
-        raise UsageError("--redact and --retain apply to traces. Add --record FILE or --domain D.")
-    notices = Notices(note, warn)
-    route = running.plan(listen, [*backend, *context.args], allow_host or [])
-    with _library_log(notices), follow(model, zoo=zoo, variant=variant, interval=FOLLOW_EVERY_S) as follower:
-        order = "arrival order (--shadow)" if shadow else f"shortest first, with ageing {ageing:g}"
-        note(f"Predicting with {follower.model.found.describe()} ({follower.model.variant}); serving in {order}.")
-        recorder = _recorder(record, domain, redact, retain, notices) if recording else None
-        settings = ServeOptions(slots=slots, max_queue=max_queue, ageing=ageing, shadow=shadow, stall_s=stall_timeout)
-        gate = partial(Scheduler, follower=follower, settings=settings, notices=notices, recorder=recorder)
-        ended = running.run(route, notices, recorder, gate)
-    _report(ended, recorder, record, domain, as_json)
+    options = ServeOptions(
+        backends=[*(backend or []), *context.args],
+        listen=listen,
+        allow_hosts=allow_host or [],
+        model=model,
+        zoo=zoo,
+        variant=variant,
+        learn=learn,
+        recording=Recording(record, domain, redact, retain),
+        slots=slots,
+        max_queue=max_queue,
+        ageing=ageing,
+        shadow=shadow,
+        stall_s=stall_timeout,
+    )
+    _report(server.serve(options, Notices(note, warn)), options.recording, as_json)
 
 
 def record_live(
@@ -111,41 +117,15 @@ def record_live(
 ) -> None:
     """`outlen collect-traces --listen`."""
     with needs_extra("collect"):
-        from outlen.proxy import running
+        from outlen.proxy import collecting
         from outlen.proxy.notices import Notices
 
-    notices = Notices(note, warn)
-    route = running.plan(listen, [backend], allow_hosts)
-    recorder = _recorder(out, domain, redact, retain, notices)
-    _report(running.run(route, notices, recorder), recorder, out, domain, as_json)
+    recording = Recording(out, domain, redact, retain)
+    _report(collecting.record(backend, listen, allow_hosts, recording, Notices(note, warn)), recording, as_json)
 
 
-def _recorder(
-    file: Path | None, domain: str | None, redact: bool, retain: str | None, notices: "Notices"
-) -> "Recorder":
-    from outlen.proxy.recorder import Recorder
-    from outlen.traces.prune import parse_age
-    from outlen.traces.store import check_target, default_file
-
-    if domain is not None:
-        check_name(domain, "domain")
-    retain_s = None if retain is None else parse_age(retain)
-    if retain_s == 0:
-        raise UsageError("--retain 0 would delete every trace as it is written. Give an age such as 30d.")
-    if file:
-        check_target(file)
-    path = file or default_file(domain or "general")
-    recorder = Recorder(path, notices, domain=domain, masked=redact, retain_s=retain_s)
-    note(f"Recording to {recorder.path}")
-    if retain is not None:
-        where = f"every file of the domain '{recorder.retained_domain}'" if recorder.retained_domain else "that file"
-        note(f"Traces older than {retain} are deleted from {where}.")
-    return recorder
-
-
-def _report(
-    ended: dict[str, int], recorder: "Recorder | None", file: Path | None, domain: str | None, as_json: bool
-) -> None:
+def _report(served: "Served", recording: Recording, as_json: bool) -> None:
+    ended, recorder, file, domain = served.ended, served.recorder, recording.file, recording.domain
     result: dict[str, Any] = {"requests": sum(ended.values()), **ended}
     lines = [f"Served {result['requests']:,} requests: " + ", ".join(f"{n:,} {how}" for how, n in ended.items()) + "."]
     if recorder:
@@ -159,22 +139,3 @@ def _report(
         print_json(result)
     else:
         common.out.print(printable("\n".join(lines)))
-
-
-@contextmanager
-def _library_log(notices: "Notices") -> Iterator[None]:
-    """Show what `follow` logs: each change of model, and why one was refused."""
-
-    class ToNotices(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            notices.note(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
-
-    logger, handler = logging.getLogger("outlen"), ToNotices()
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)

@@ -1,9 +1,14 @@
 """What decides where a call goes, and when. Recording uses this one; `serve` puts a queue in its place."""
 
+from collections.abc import Awaitable, Callable
+
 from aiohttp import web
 
 from outlen.proxy.call import Call
 from outlen.proxy.replicas import Pool, Replica
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+"""Answers one of the proxy's own routes. It may read the body, and may raise `Refusal`."""
 
 
 class Gate:
@@ -17,13 +22,19 @@ class Gate:
     async def run(self) -> None:
         """Work to do in the background, until cancelled."""
 
-    def own_route(self, request: web.BaseRequest) -> web.Response | tuple[Replica, str] | None:
-        """An answer, or the replica and path that the request is really for, or None for an ordinary request."""
+    def own_route(self, request: web.BaseRequest) -> Handler | web.Response | tuple[Replica, str] | None:
+        """What answers it, or the replica and path that the request is really for, or None for an ordinary request."""
         return None
+
+    def check_room(self, size: int) -> None:
+        """Raise `Refusal` if a request of this many bytes would be turned away, to spare reading it."""
 
     async def admit(self, call: Call) -> Replica:
         """Wait for a slot. Called again after a failed attempt, to give that slot up for another."""
         return self.pool.replicas[0]
+
+    def began(self, call: Call) -> None:
+        """Called when the first output of its reply has come."""
 
     def leave(self, call: Call) -> None:
         """Called once, however the call ended."""

@@ -15,9 +15,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from outlen.backends.replies import Reply
 from outlen.common.classes import LABELS, class_of
-from outlen.inference.following import Follower
 from outlen.inference.model import Prediction
 from outlen.proxy.admission import Admission
+from outlen.proxy.predicting import Predicting
 from outlen.proxy.recorder import Recorder
 from outlen.proxy.replicas import Pool
 
@@ -28,8 +28,8 @@ _RATIOS = (0.125, 0.25, 0.5, 0.8, 1.25, 2, 4, 8)
 
 
 class Metrics:
-    def __init__(self, pool: Pool, admission: Admission, follower: Follower, recorder: Recorder | None) -> None:
-        self._pool, self._admission, self._follower, self._recorder = pool, admission, follower, recorder
+    def __init__(self, pool: Pool, admission: Admission, predicting: Predicting, recorder: Recorder | None) -> None:
+        self._pool, self._admission, self._predicting, self._recorder = pool, admission, predicting, recorder
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self._registry = CollectorRegistry()
 
@@ -66,7 +66,7 @@ class Metrics:
             self._predicted.inc(prediction.expected_tokens)
             self._actual.inc(reply.output_tokens)
             self._ratio.observe(reply.output_tokens / max(prediction.expected_tokens, 1))
-            actual = LABELS[class_of(reply.output_tokens, self._follower.model.manifest.thresholds)]
+            actual = LABELS[class_of(reply.output_tokens, self._predicting.model.manifest.thresholds)]
             self._classes.labels(prediction.label, actual).inc()
 
     def collect(self) -> Iterator[Metric]:
@@ -77,7 +77,7 @@ class Metrics:
             up.add_metric([replica.url], replica.up)
             active.add_metric([replica.url], replica.active)
             total.add_metric([replica.url], self._admission.slots)
-        model = self._follower.model
+        model = self._predicting.model
         info = GaugeMetricFamily("outlen_model_info", "The predictor in use.", labels=["name", "version", "variant"])
         info.add_metric([model.name, str(model.version or ""), model.variant], 1)
         yield from (up, active, total, info)

@@ -1,7 +1,7 @@
 """How long a request will take on an LLM, learnt from that LLM's replies."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 CHARS_PER_TOKEN = 4
 TEMPLATE_TOKENS = 20
@@ -39,6 +39,7 @@ class Timing:
     prefill_s: float = 0.0
     output_s: float = 0.0
     load_s: float = 0.0
+    cached_tokens: int | None = field(default=None, kw_only=True)  # of the context, where the server tells
 
 
 class _Ratio:

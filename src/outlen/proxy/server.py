@@ -1,0 +1,34 @@
+"""Putting `serve` together: the proxy, its queue, its predictions and its own routes."""
+
+from outlen.proxy import running
+from outlen.proxy.collecting import Served, make_recorder
+from outlen.proxy.gate import Gate
+from outlen.proxy.notices import Notices
+from outlen.proxy.options import ServeOptions
+from outlen.proxy.predicting import open_predicting
+from outlen.proxy.replicas import Pool
+from outlen.proxy.scheduler import Scheduler
+
+
+def serve(options: ServeOptions, notices: Notices) -> Served:
+    """Until SIGTERM or Ctrl-C."""
+    route = running.plan(options.listen, options.backends, options.allow_hosts)
+    recorder = make_recorder(options.recording, notices) if options.recording.wanted else None
+    with open_predicting(options, recorder, notices) as predicting:
+        notices.note(
+            f"Predicting with {predicting.model.found.describe()} ({predicting.model.variant}); {_job(options)}."
+        )
+
+        def make_gate(pool: Pool) -> Gate:
+            scheduler = Scheduler(pool, predicting, options, notices, recorder)
+            return scheduler
+
+        return Served(running.run(route, notices, recorder, make_gate), recorder)
+
+
+def _job(options: ServeOptions) -> str:
+    if not options.backends:
+        return "with no --backend, only /outlen/predict and /health are served"
+    return "serving in " + (
+        "arrival order (--shadow)" if options.shadow else f"shortest first, with ageing {options.ageing:g}"
+    )
