@@ -21,7 +21,7 @@ Where = Annotated[
     typer.Option("--where", metavar="FIELD=VALUE", help="Use only such rows, as in model=llama3.2. Repeatable."),
 ]
 
-_COUNT_FLAGS = ("tokens_column", "tokenizer")
+_TRACE_FLAGS = ("since", "until", "tokens_column", "tokenizer")
 
 
 def _flag(metavar: str, text: str, kind: Any = str | None) -> Any:
@@ -29,6 +29,8 @@ def _flag(metavar: str, text: str, kind: Any = str | None) -> Any:
 
 
 _FLAGS = {
+    "since": _flag("AGE|DATE", "Use only traces from then on, as in 7d or 2026-03-14. Dates are in UTC."),
+    "until": _flag("AGE|DATE", "Use only traces up to then. A date includes its whole day."),
     "prompt_column": _flag("NAME", "The column of prompts, if its name is unusual."),
     "tokens_column": _flag("NAME", "The column of answer lengths in tokens, if its name is unusual."),
     "column": _flag("FIELD=NAME", "The column of any other field, as in answer=reply. Repeatable.", list[str] | None),
@@ -50,12 +52,14 @@ def _read_options(flags: dict[str, Any]) -> ReadOptions:
 
 
 def _with_flags(command: Callable[..., None], names: list[str]) -> Callable[..., None]:
+    signature = inspect.signature(command, eval_str=True)
+    names = [name for name in names if name not in signature.parameters]  # a command may word a flag its own way
+
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         options = _read_options({name: arguments.pop(name) for name in names})
         command(**arguments, options=options)
 
-    signature = inspect.signature(command, eval_str=True)
     only = inspect.Parameter.KEYWORD_ONLY
     parameters = [item.replace(kind=only) for item in signature.parameters.values() if item.name != "options"]
     parameters += [inspect.Parameter(name, only, default=None, annotation=_FLAGS[name]) for name in names]
@@ -71,7 +75,7 @@ def reads_traces(command: Callable[..., None]) -> Callable[..., None]:
 
 def reads_prompts(command: Callable[..., None]) -> Callable[..., None]:
     """Like `reads_traces`, without the flags about answers."""
-    return _with_flags(command, [name for name in _FLAGS if name not in _COUNT_FLAGS])
+    return _with_flags(command, [name for name in _FLAGS if name not in _TRACE_FLAGS])
 
 
 Files = Annotated[list[Path] | None, typer.Argument(metavar="FILE", help="Files or folders.")]

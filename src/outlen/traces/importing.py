@@ -103,7 +103,7 @@ def import_traces(
         with suppress(Unusable):
             stored.update(map(_fingerprint, read_traces(existing)))
         sizes = [0]  # of the batches to append, each of whole records
-        for trace in matching(incoming(), None, where, report):
+        for trace in matching(incoming(), None, where, report, options):
             key = _fingerprint(trace)
             in_file[key] += 1
             if in_file[key] <= stored[key]:

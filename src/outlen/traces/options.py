@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from outlen.errors import UsageError
 from outlen.traces.formats.columns import NAMES
+from outlen.traces.period import Moment, period
 
 
 @dataclass(frozen=True)
@@ -14,8 +15,11 @@ class ReadOptions:
     encoding: str | None = None
     decimal: str | None = None
     format: str | None = None
+    since: Moment | None = None  # these two apply where traces are chosen, as in `select_traces`
+    until: Moment | None = None
 
     def __post_init__(self) -> None:
+        period(self.since, self.until)
         for name in self.columns:
             if name not in NAMES:
                 raise UsageError(f"--column: {name!r} is not a field. The fields are {', '.join(NAMES)}.")

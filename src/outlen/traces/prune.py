@@ -14,13 +14,14 @@ import msgspec
 
 from outlen.common.home import domain_dir
 from outlen.errors import OutlenError, UsageError
+from outlen.traces.period import parse_age
 from outlen.traces.read import list_files
 from outlen.traces.record import Trace
 from outlen.traces.select import collected_domains
 from outlen.traces.store import domain_files, locked
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_AGE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhdw])")
+__all__ = ["Pruned", "files_to_prune", "parse_age", "prune"]
+
 # Collectors write the time before the prompt, so a line that a crash cut short still shows its age.
 _TIME = re.compile(rb'\{"format_version".{0,200}?"time": ?"([^"]{10,40})"')
 
@@ -37,14 +38,6 @@ class Pruned:
     removed: int = 0
     kept: int = 0
     undated: int = 0  # those of the kept traces whose age is unknown
-
-
-def parse_age(text: str) -> float:
-    """Seconds in an age such as "30d"."""
-    match = _AGE.fullmatch(text.strip())
-    if not match:
-        raise UsageError(f"{text!r} is not an age. Give a number and one of s, m (minutes), h, d or w, such as 30d.")
-    return float(match[1]) * _UNITS[match[2]]
 
 
 def files_to_prune(paths: list[Path], domain: str | None) -> list[Path]:

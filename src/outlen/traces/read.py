@@ -3,31 +3,35 @@
 import functools
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from outlen.errors import OutlenError
+from outlen.request.parser import parse
+from outlen.request.record import Request, Tool, Turn
+from outlen.request.shape import Shape, shape_of
 from outlen.traces.counting import token_counter
 from outlen.traces.formats import Bad, Exchange, Unusable, chats, columns, logs, otel, values
 from outlen.traces.formats.checking import checked, to_trace
 from outlen.traces.formats.joins import Joins, batch_request, is_batch
+from outlen.traces.formats.records import Data, Paths, Records, paths_or_records
 from outlen.traces.formats.rows import SUFFIXES, rows
-from outlen.traces.formats.source import Source, open_source
+from outlen.traces.formats.source import Origin, open_source
 from outlen.traces.options import ReadOptions
 from outlen.traces.record import FIELDS, FORMAT_VERSION, Trace, from_dict
 from outlen.traces.report import ReadReport
 
-__all__ = ["Paths", "PromptRow", "ReadOptions", "ReadReport", "list_files", "read_prompts", "read_traces"]
+__all__ = ["Data", "Paths", "PromptRow", "ReadOptions", "ReadReport", "list_files", "read_prompts", "read_traces"]
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 T = TypeVar("T")
 
 _PROMPT_FIELDS = ("group", "system", "max_tokens", "model", "thinking")
+_ARRIVAL_FIELDS = (*Shape.__struct_fields__, "group", "origin", "model_asked", "thinking_asked")
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,29 @@ class PromptRow:
     max_tokens: int | None = None
     model: str | None = None
     thinking: bool | None = None
+    offered: tuple[Tool, ...] = field(default=(), repr=False, compare=False)
+    logged: Shape | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def shape(self) -> Shape:
+        """All that a model may know. For a stored trace it is the trace, with counts of a history that is gone."""
+        return self.logged or shape_of(self.request)
+
+    @functools.cached_property
+    def request(self) -> Request:
+        """What there is to send again. A stored trace has only its last question, and its tools' names."""
+        request = parse({"messages": self.messages}) if self.messages else Request((Turn("user", self.prompt),))
+        logged = self.logged or Shape(prompt="", model=self.model, thinking=self.thinking)
+        return msgspec.structs.replace(
+            request,
+            system=self.system or request.system,
+            tools=self.offered or tuple(map(Tool, logged.tool_names or ())),
+            must_call_tool=logged.must_call_tool,
+            max_tokens=self.max_tokens,
+            thinking=logged.wants_thinking,
+            answer_format=logged.answer_format if logged.answer_format in ("json", "schema") else None,
+            llm=logged.llm,
+        )
 
 
 def list_files(paths: Paths) -> list[Path]:
@@ -65,33 +92,38 @@ def _is_data(file: Path, folder: Path) -> bool:
     return Path(file.name.lower().removesuffix(".gz")).suffix in SUFFIXES and not is_hidden and file.is_file()
 
 
-def read_traces(paths: Paths, options: ReadOptions | None = None, report: ReadReport | None = None) -> Iterator[Trace]:
+def read_traces(paths: Data, options: ReadOptions | None = None, report: ReadReport | None = None) -> Iterator[Trace]:
     """Every trace, failed requests included. Bad rows go to `report`. If no row is good, that is an error."""
     return (trace for _, trace in traces_by_file(paths, options, report))
 
 
 def traces_by_file(
-    paths: Paths, options: ReadOptions | None = None, report: ReadReport | None = None
-) -> Iterator[tuple[Path, Trace]]:
+    paths: Data, options: ReadOptions | None = None, report: ReadReport | None = None
+) -> Iterator[tuple[Origin, Trace]]:
     options = options or ReadOptions()
     counter = token_counter(options.tokenizer)
 
-    def convert(found: Exchange | Trace, source: Source, place: int) -> Trace:
+    def convert(found: Exchange | Trace, source: Origin, place: int) -> Trace:
         return found if isinstance(found, Trace) else to_trace(found, source, place, counter)
 
     return _Reader(options, report or ReadReport(), need_lengths=True).read(paths, convert)
 
 
 def read_prompts(
-    path: Paths, options: ReadOptions | None = None, report: ReadReport | None = None
+    path: Data, options: ReadOptions | None = None, report: ReadReport | None = None
 ) -> Iterator[PromptRow]:
-    """One prompt for each row, in order. A conversation gives its last request."""
+    """One prompt for each row, in order. A conversation gives its last request, or one for each counted answer."""
 
-    def convert(found: Exchange | Trace, source: Source, place: int) -> PromptRow:
+    def convert(found: Exchange | Trace, source: Origin, place: int) -> PromptRow:
         if isinstance(found, Trace):
-            return PromptRow(found.prompt, **{name: getattr(found, name) for name in _PROMPT_FIELDS})
+            return PromptRow(found.prompt, logged=found, **{name: getattr(found, name) for name in _PROMPT_FIELDS})
         messages = found["context"].messages() if "context" in found else None
-        return PromptRow(messages=messages, **checked(found, source, place, _PROMPT_FIELDS))
+        fields = checked(found, source, place, _ARRIVAL_FIELDS)
+        own = {name: fields.get(name) for name in _PROMPT_FIELDS}
+        # A lone prompt's counts follow from its text.
+        is_whole = "context_chars" in fields or "format_version" in found or fields.keys() - own.keys() != {"prompt"}
+        logged = Trace(**fields) if is_whole else None
+        return PromptRow(fields["prompt"], messages, offered=found.get("offered", ()), logged=logged, **own)
 
     reader = _Reader(options or ReadOptions(), report or ReadReport(), need_lengths=False)
     return (row for _, row in reader.read(path, convert))
@@ -103,14 +135,23 @@ class _Reader:
         self.joins = Joins()
         self.plan = functools.lru_cache(256)(lambda names: columns.plan(names, options.columns))
 
-    def read(self, paths: Paths, convert: Callable[[Exchange | Trace, Source, int], T]) -> Iterator[tuple[Path, T]]:
-        report, files = self.report, list_files(paths)
+    @contextmanager
+    def _open(self, path: Path | Records) -> Iterator[tuple[Origin, Iterable[tuple[int, Any]]]]:
+        if isinstance(path, Records):
+            yield Origin(path.name, self.options, self.report, "row"), enumerate(path.rows)
+        else:
+            with open_source(path, self.options, self.report) as source:
+                yield source, rows(source, self.need_lengths)
+
+    def read(self, data: Data, convert: Callable[[Exchange | Trace, Origin, int], T]) -> Iterator[tuple[Origin, T]]:
+        report, given = self.report, paths_or_records(data)
+        files: Sequence[Path | Records] = [given] if isinstance(given, Records) else list_files(given)
         read_before, skipped_before, unusable = report.read, report.skipped, False
         with closing(self.joins):
             for path in files:
                 try:
-                    with open_source(path, self.options, report) as source:
-                        for place, found in self._file(source):
+                    with self._open(path) as (source, found_rows):
+                        for place, found in self._file(source, found_rows):
                             try:
                                 if isinstance(found, Bad):
                                     raise found
@@ -119,7 +160,7 @@ class _Reader:
                                 report.skip(source.name, place, bad.reason, bad.example, source.unit)
                             else:
                                 report.read += 1
-                                yield path, result
+                                yield source, result
                 except Unusable as error:
                     if len(files) == 1:
                         raise
@@ -137,10 +178,14 @@ class _Reader:
             subject = f"{source.name} has" if len(files) == 1 else "These files have"
             raise Unusable("\n".join([f"{subject} no {lack}.", *report.details()]))
 
-    def _file(self, source: Source) -> Iterator[tuple[int, Exchange | Trace | Bad]]:
+    def _file(
+        self, source: Origin, found_rows: Iterable[tuple[int, Any]]
+    ) -> Iterator[tuple[int, Exchange | Trace | Bad]]:
         has_spans = has_calls = False
-        for place, row in rows(source, self.need_lengths):
-            if isinstance(row, str):
+        for place, row in found_rows:
+            if isinstance(row, Trace):
+                yield place, row
+            elif isinstance(row, str):
                 yield place, {"prompt": row}
             elif not isinstance(row, dict):
                 yield place, row if isinstance(row, Bad) else Bad("not a JSON object")
@@ -164,7 +209,7 @@ class _Reader:
         if has_spans and not has_calls:
             raise Unusable(f"{source.name} has no prompts: none of its spans is an LLM call with gen_ai attributes.")
 
-    def _row(self, row: dict[str, Any], source: Source, place: int) -> Iterable[Exchange | Bad]:
+    def _row(self, row: dict[str, Any], source: Origin, place: int) -> Iterable[Exchange | Bad]:
         if is_batch(row):
             if self.need_lengths:
                 return self.joins.add_half(row, source.name, place, source.unit)
@@ -178,7 +223,7 @@ class _Reader:
         return logs.exchanges(row, plan, every_answer=self.need_lengths)
 
 
-def _version_problem(row: dict[str, Any], source: Source, place: int) -> Bad | None:
+def _version_problem(row: dict[str, Any], source: Origin, place: int) -> Bad | None:
     """A newer format stops the reading, since any of its fields may mean something else."""
     spelled = row.get("format_version")
     if spelled == FORMAT_VERSION or values.is_blank(spelled):

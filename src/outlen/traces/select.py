@@ -1,14 +1,16 @@
-"""Choosing the traces that a command works on: files or a domain, then `--where`."""
+"""Choosing the traces that a command works on: files or a domain, then `--where`, `--since` and `--until`."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from outlen.common.home import bundled, check_name, home, is_name
 from outlen.errors import OutlenError, UsageError
-from outlen.traces.read import Paths, ReadOptions, ReadReport, list_files, read_traces
+from outlen.traces.formats.records import Records, paths_or_records
+from outlen.traces.period import Moment, period
+from outlen.traces.read import Data, Paths, ReadOptions, ReadReport, list_files, read_traces
 from outlen.traces.record import FIELDS, Trace
 from outlen.traces.report import plural
 from outlen.traces.store import domain_files
@@ -66,16 +68,30 @@ def _spelled(trace: Trace, name: str) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def matching(traces: Iterable[Trace], domain: str | None, where: Sequence[str], report: ReadReport) -> Iterator[Trace]:
+def matching(
+    traces: Iterable[Trace],
+    domain: str | None,
+    where: Sequence[str],
+    report: ReadReport,
+    options: ReadOptions | None = None,
+) -> Iterator[Trace]:
     """Filter a stream. What was left out is noted in `report` at the end, or raised if that was everything."""
     conditions = _conditions(where)
     domains: Counter[str] = Counter()
     seen: dict[str, Counter[str]] = {name: Counter() for name in conditions}
-    kept = unmatched = 0
+    since, until = (options.since, options.until) if options else (None, None)
+    start, end = period(since, until)
+    is_timed = since is not None or until is not None
+    kept = unmatched = undated = outside = 0
+    newest = ""
     for trace in traces:
         if domain not in (None, GENERAL) and trace.domain and trace.domain.casefold() != str(domain).casefold():
             domains[trace.domain] += 1
-        elif all(_spelled(trace, name) in values for name, values in conditions.items()):
+        elif is_timed and ((arrival := trace.timestamp) is None or not start <= arrival < end):
+            undated += arrival is None
+            outside += arrival is not None
+            newest = newest if arrival is None else max(newest, trace.time or "")
+        elif not conditions or all(_spelled(trace, name) in values for name, values in conditions.items()):
             kept += 1
             yield trace
         else:
@@ -86,6 +102,12 @@ def matching(traces: Iterable[Trace], domain: str | None, where: Sequence[str], 
     left_out = []
     if domains:
         left_out.append(f"Left out {plural(domains.total(), 'trace')} of other domains ({_commonest(domains)}).")
+    flags = " ".join(f"--{name} {value}" for name, value in (("since", since), ("until", until)) if value is not None)
+    if outside:
+        hint = "" if kept else f" The newest is from {newest}."
+        left_out.append(f"Left out {plural(outside, 'trace')} outside {flags}.{hint}")
+    if undated:
+        left_out.append(f"Left out {plural(undated, 'trace')} with no time, which {flags} needs.")
     if unmatched:
         left_out.append(f"Left out {plural(unmatched, 'trace')} that did not match --where {' '.join(where)}.")
     if not kept and unmatched:
@@ -108,23 +130,41 @@ def _commonest(values: Counter[str]) -> str:
 
 
 def stream_traces(
-    paths: Paths | None, domain: str | None, where: Sequence[str], options: ReadOptions | None, report: ReadReport
+    paths: Data | None, domain: str | None, where: Sequence[str], options: ReadOptions | None, report: ReadReport
 ) -> tuple[list[Path], bool, Iterator[Trace]]:
     """The files, whether they are the bundled sample, and the chosen traces one at a time."""
     _conditions(where)  # wrong usage is reported before any file is looked for
-    given = list_files(paths or ())
+    data = paths_or_records(paths)
+    if isinstance(data, Records):
+        return [], False, matching(read_traces(data, options, report), domain, where, report, options)
+    given = list_files(data)
     files, is_sample = find_files(given, domain)
     if is_sample:
         report.note(f"No traces have been collected for '{domain}', so this uses the bundled sample.")
 
     # A file in a domain's folder belongs to that domain, whatever its rows say.
-    return files, is_sample, matching(read_traces(files, options, report), domain if given else None, where, report)
+    return (
+        files,
+        is_sample,
+        matching(read_traces(files, options, report), domain if given else None, where, report, options),
+    )
 
 
 def select_traces(
-    paths: Paths | None, domain: str | None = None, where: Sequence[str] = (), options: ReadOptions | None = None
+    paths: Data | None,
+    domain: str | None = None,
+    where: Sequence[str] = (),
+    options: ReadOptions | None = None,
+    *,
+    since: Moment | None = None,
+    until: Moment | None = None,
 ) -> Selection:
-    """With no files, the traces collected for `domain`, or else its bundled sample. `general` takes all."""
+    """From files, a DataFrame or records. With none, the traces collected for `domain`, or else its bundled sample.
+
+    `general` takes all. `since` and `until` stand in for those of `options`.
+    """
+    limits: dict[str, Any] = {name: value for name, value in (("since", since), ("until", until)) if value is not None}
+    options = replace(options or ReadOptions(), **limits)
     report = ReadReport()
     files, is_sample, traces = stream_traces(paths, domain, where, options, report)
     return Selection(list(traces), report.lines(), is_sample, files)

@@ -135,15 +135,21 @@ def transcript(messages: list[dict[str, Any]], shared: Exchange) -> Iterator[Exc
     context = _start(shared.pop("system", None))
     if all(item["role"] in ROLES and item["role"] != "assistant" for item in said):
         yield Bad("a conversation with no answer in it")
+    # Where some answers have counts, those are the examples, and the others are only history.
+    is_counted = any(item.get("output_tokens") is not None for item in said)
     for index, item in enumerate(said):
         if item["role"] not in ROLES:
             yield unknown_role(item["role"])
-        elif item["role"] == "assistant":
-            if not context.asked or context.answered or context.unknown_role is not None:
+        elif item["role"] == "assistant" and (not is_counted or item.get("output_tokens") is not None):
+            if (not is_counted and (not context.asked or context.answered)) or context.unknown_role is not None:
                 yield Bad("an answer with no prompt before it")
             else:
-                reply = known(id=f"{name}:{index}" if name else None, answer=answer_text(item))
-                yield shared | context.fields() | reply | usage_fields(item)
+                reply = known(
+                    id=f"{name}:{index}" if name else None,
+                    answer=None if is_counted else answer_text(item),
+                    finish_reason=item.get("finish_reason"),
+                )
+                yield {"prompt": ""} | shared | context.fields() | reply | usage_fields(item)
         context = context.then(item)
 
 

@@ -13,7 +13,7 @@ from outlen.traces.counting import TokenCounter
 from outlen.traces.formats import Bad, Exchange, as_dict, first, values
 from outlen.traces.formats.chats import unknown_role
 from outlen.traces.formats.logs import NO_PROMPT
-from outlen.traces.formats.source import Source
+from outlen.traces.formats.source import Origin
 from outlen.traces.formats.values import Locale
 from outlen.traces.kinds import kind_of
 from outlen.traces.record import Trace
@@ -108,7 +108,7 @@ _PARSERS: dict[str, Callable[[Any, Locale], Any]] = {
 _VERBATIM = (*_LABELS, "time", "finish_reason", "error", "system")
 
 
-def checked(exchange: Exchange, source: Source, place: int, names: tuple[str, ...] | None = None) -> dict[str, Any]:
+def checked(exchange: Exchange, source: Origin, place: int, names: tuple[str, ...] | None = None) -> dict[str, Any]:
     """The prompt, and the other fields (or those in `names`) with their proper types."""
     if "unknown_role" in exchange:
         raise unknown_role(exchange["unknown_role"])
@@ -150,10 +150,10 @@ def _shown(value: Any) -> str:
     return spelled if len(spelled) <= 30 else spelled[:27] + "..."
 
 
-def to_trace(exchange: Exchange, source: Source, place: int, counter: TokenCounter) -> Trace:
+def to_trace(exchange: Exchange, source: Origin, place: int, counter: TokenCounter) -> Trace:
     fields = checked(exchange, source, place)
     is_ours = "format_version" in exchange
-    if not is_ours and not fields["prompt"].strip():
+    if not (is_ours or fields["prompt"].strip() or fields.get("context_chars")):
         raise Bad("an empty prompt")
     if not is_ours and "kind" not in fields:
         fields["kind"] = kind_of(fields["prompt"])

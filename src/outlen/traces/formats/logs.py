@@ -45,7 +45,7 @@ def _settings(body: dict[str, Any]) -> Exchange:
     request = parse(body | {"messages": [], "tools": values.embedded(body.get("tools"))})
     options = {name: value for name, value in asdict(shape_of(request)).items() if name in _OPTIONS}
     exported = first(body, "max_tokens", "max_completion_tokens")  # it may have become "64"
-    return known(max_tokens=exported) | known(**options)
+    return known(max_tokens=exported, offered=request.tools or None) | known(**options)
 
 
 def _kept(value: Any) -> Any:
@@ -96,7 +96,8 @@ def exchanges(row: dict[str, Any], plan: Plan, every_answer: bool) -> Iterable[E
     is_request = (
         "output_tokens" in plan.fields and bool(messages) and chats.message(messages[-1])["role"] != "assistant"
     )
-    if messages and every_answer and not (has_length or is_request or "status" in found or "error" in found):
+    is_transcript = messages and not (has_length or is_request or "status" in found or "error" in found)
+    if is_transcript and (every_answer or any(item.get("output_tokens") is not None for item in messages)):
         return chats.transcript(messages, found)
     if messages:
         found = chats.request_fields(messages, found.pop("system", None)) | found

@@ -74,14 +74,25 @@ class _Peeked(io.RawIOBase):
         return len(data)
 
 
-class Source:
+class Origin:
+    """Where rows come from, for reading their values and for saying where a bad one is."""
+
+    def __init__(self, name: str, options: ReadOptions, report: ReadReport, unit: str = "line") -> None:
+        self.name, self.options, self.report = name, options, report
+        self.unit = unit  # what a place in it counts
+        self.locale = Locale(options.decimal or ".")
+
+    def note(self, text: str) -> None:
+        self.report.note(f"{self.name}: {text}")
+
+
+class Source(Origin):
     """One open file."""
 
     def __init__(self, path: Path, name: str, raw: _Peeked, options: ReadOptions, report: ReadReport) -> None:
-        self.path, self.name, self.options, self.report = path, name, options, report
+        super().__init__(name, options, report)
+        self.path = path
         self.suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        self.unit = "line"  # what a place in this file counts
-        self.locale = Locale(options.decimal or ".")
         self.start = raw.start
         self.binary = io.BufferedReader(raw, 2**16)
         self._raw = raw
@@ -91,9 +102,6 @@ class Source:
     def cut_off(self) -> bool:
         """Whether a gzip stream ended early. Known once the end is reached."""
         return self._raw.cut_off
-
-    def note(self, text: str) -> None:
-        self.report.note(f"{self.name}: {text}")
 
     def too_long(self, line: int, what: str = "record") -> OutlenError:
         return OutlenError(

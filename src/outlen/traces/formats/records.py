@@ -1,0 +1,61 @@
+"""Rows that are already in memory: a DataFrame, or any iterable of dicts or traces."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from outlen.errors import UsageError
+from outlen.traces.record import Trace
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Data = Paths | Iterable[Mapping[str, Any] | Trace] | Any  # Any stands for a DataFrame: pandas may not be installed
+
+
+@dataclass(frozen=True)
+class Records:
+    name: str
+    rows: Iterator[Any]
+
+
+def paths_or_records(data: Any) -> list[str | os.PathLike[str]] | Records:
+    """Tell the two apart. An iterator is read only once, so use what comes back in place of `data`."""
+    if isinstance(data, Records):
+        return data
+    if data is None or isinstance(data, str | os.PathLike):
+        return [] if data is None else [data]
+    if hasattr(data, "itertuples"):
+        frame = data.reset_index() if any(name and name not in data.columns for name in data.index.names) else data
+        names = [str(name) for name in frame.columns]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise UsageError(f"The DataFrame has two columns named {twice[0]!r}. Rename or drop one.")
+        rows = (dict(zip(names, map(_plain, row), strict=True)) for row in frame.itertuples(index=False, name=None))
+        return Records("The DataFrame", rows)
+    if hasattr(data, "to_pylist") or hasattr(data, "to_dicts"):  # pyarrow, polars
+        return Records("The table", map(_plain, data.to_pylist() if hasattr(data, "to_pylist") else data.to_dicts()))
+    if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
+        raise UsageError(
+            f"Give files, a DataFrame or a list of records, not a {type(data).__name__}. "
+            "For example: [{'prompt': 'Why?', 'output_tokens': 12}, ...]"
+        )
+    items = iter(data)
+    start = list(itertools.islice(items, 1))
+    if not start and isinstance(data, list | tuple):  # how a command says that no file was given
+        return []
+    if start and isinstance(start[0], str | os.PathLike):
+        return [*start, *items]
+    return Records("The data", map(_plain, itertools.chain(start, items)))
+
+
+def _plain(value: Any) -> Any:
+    """Python's own types in place of numpy's and pandas', and None for each of their ways to say "missing"."""
+    if type(value) in (str, int, bool) or value is None or isinstance(value, Trace):
+        return value
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    return None if type(value).__name__ == "NAType" or value != value else value
