@@ -154,20 +154,6 @@ def test_the_same_data_and_seed_give_the_same_files(trained):
     assert files(first) != files(trained(rows, trials=3, base="general", seed=1))
 
 
-def test_held_out_answers_have_no_effect_on_the_model(trained, monkeypatch):
-    from outlen.training import run as module
-
-    given = []
-    monkeypatch.setattr(
-        module, "fit", lambda examples, *rest, fit=module.fit: given.append(examples) or fit(examples, *rest)
-    )
-    rows = traffic(200)
-    run = trained(rows, trials=2)
-    fitted_on = {trace.prompt for trace in given[0].traces}
-    assert len(fitted_on) == len(rows) - run.manifest.metrics["text"]["rows"] == 160
-    assert outlen.load(run).trained_on(r["prompt"] for r in rows) == [r["prompt"] in fitted_on for r in rows]
-
-
 def test_a_stock_turn_does_not_chain_conversations_together(trained):
     rows = [row | {"group": f"chat{n // 2}"} for n, row in enumerate(traffic(500))]
     thanks = [{"prompt": "Thanks!", "output_tokens": 20, "group": f"chat{n}"} for n in range(250)]

@@ -1,43 +1,21 @@
-"""One training run, from traces to a folder that can be published."""
+"""A training run: fit a version, then save it, write its report and log it to MLflow."""
 
-import hashlib
-import re
-from collections import Counter
+import os
+import tempfile
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
-from itertools import compress
+from datetime import datetime
+from itertools import count
 from pathlib import Path
-from typing import Any
 
-import msgspec
-import numpy as np
-import xgboost
-from msgspec.structs import replace
-
-import outlen
-from outlen.inference.model import Model, hashed, prompt_hashes
+from outlen.common.home import home, private_dir
+from outlen.errors import OutlenError
 from outlen.reporting.report import write_run_report
-from outlen.request.llm_names import public_name
-from outlen.traces.grouping import MIN_FAMILIES, Census, families
-from outlen.traces.record import Trace, now, prompt_key
-from outlen.traces.report import plural
+from outlen.traces.record import Trace
 from outlen.tracking.runs import track
-from outlen.training import cautions, files, split
-from outlen.training.arrays import Flags, Ints
-from outlen.training.base import Base, find_general, open_base
-from outlen.training.examples import arrange
-from outlen.training.fit import fit
-from outlen.training.heads import classes_of
-from outlen.training.held_out import baseline_scores, model_scores
-from outlen.training.settings import GENERAL, Run, TrainOptions
-from outlen.training.tuning import open_study
-from outlen.zoo.manifest import Data, Manifest
-from outlen.zoo.resolve import Found
-from outlen.zoo.version import identity, read_manifest, write_version
-
-ESTIMATED = "model-labelled"
-"""Rows with this `count_source` are learned from, but never scored or calibrated on."""
-_LIBRARIES = ("numpy", "scipy", "scikit-learn", "onnx", "onnxmltools", "onnxruntime", "optuna")
+from outlen.training.settings import Run, TrainOptions
+from outlen.training.version import Trained, fit_version
+from outlen.zoo.manifest import MANIFEST
+from outlen.zoo.version import CARD, CONTENTS, REPORT, read_manifest
 
 
 def run(
@@ -47,148 +25,91 @@ def run(
     say: Callable[[str], None] = lambda _: None,
     notes: Sequence[str] = (),
 ) -> Run:
-    if out:
-        files.check_out(out)
-    base = named = open_base(settings)
-    rows, fingerprint = _usable(traces)
-    hashes, family = hashed(prompt_key(trace.prompt) for trace in rows), np.array(families(rows), np.intp)
-    measured = np.array([trace.count_source != ESTIMATED for trace in rows], bool)
-    sufficiency = Census(compress(rows, measured)).sufficiency()
-    cautions.refuse_if_too_few(sufficiency, len(traces) - len(rows))
-    notes = list(notes)
-    if len(rows) < len(traces):
-        notes.append(f"Left out {plural(len(traces) - len(rows), 'trace')} that failed or had no token count.")
-    base, scored = _clear_of(base, hashes, family, measured, notes)
-
-    held, how = split.hold_out(rows, family, scored, settings.held_out, settings.seed)
-    tested = held & scored
-    training, testing = list(compress(rows, ~held)), list(compress(rows, tested))
-    examples = arrange(training, family[~held], scored[~held], settings)
-    comparable = (fingerprint, settings.seed, base and identity(base.found.manifest), outlen.__version__)
-    study = open_study(settings, _digest(msgspec.json.encode([comparable, settings.held_out, settings.source_weights])))
-    fitted = fit(examples, base, study, settings, say)
-
-    say("Exporting and scoring")
-    if len(fitted.scales.llm) > 1:
-        notes.append("The traces mix LLMs. In the scores, the models are told each row's LLM; the baselines are not.")
-    inherits = base and {"adapt", "rescale"} & set(fitted.facts["methods"].values())
-    real = list(compress(rows, measured))
-    facts = {"base": base and base.found.ref, "seed": settings.seed, "trials": len(fitted.trials)}
-    manifest = Manifest(
-        name=settings.domain,
-        domain=settings.domain,
-        created=now(),
-        description=settings.description,
-        default_variant=fitted.default_variant,
-        variants=files.variants_of(fitted),
-        thresholds=(int(settings.thresholds[0]), int(settings.thresholds[1])),
-        source_llms=tuple(name for name, _ in Counter(public_name(t.model) for t in real if t.model).most_common(100)),
-        scales=fitted.scales,
-        data=replace(_describe(real, settings), fingerprint=fingerprint, rows=len(rows), split=how),
-        training=fitted.facts | facts | {"overlap_with_base": int(named.saw(hashes).sum()) if named else 0},
-        weaknesses=settings.weaknesses,
-        credits=tuple(dict.fromkeys(settings.credits + (base.found.manifest.credits if base and inherits else ()))),
-        libraries={"outlen": outlen.__version__, "xgboost": xgboost.__version__} | {n: version(n) for n in _LIBRARIES},
-    )
-    manifest = replace(manifest, data=replace(manifest.data, train_rows=len(training), test_rows=len(testing)))
-    seen = np.concatenate([hashes[~held], *([base.hashes] if base and inherits else [])])
-    with files.staging() as staged:
-        manifest = files.write_model(staged, fitted, manifest, [trace.prompt for trace in testing], seen)
-        metrics = {
-            name: model_scores(Model(Found(staged, manifest), name), testing, family[tested], manifest.thresholds)
-            for name in manifest.variants
-        }
-        references = _references(named, settings)
-        metrics |= _reference_scores(references, testing, family[tested], hashes[tested], settings, notes)
-        metrics |= baseline_scores(list(compress(rows, ~held & measured)), testing, family[tested], manifest.thresholds)
-        warnings = cautions.about_traces(real, sufficiency, manifest.thresholds)
-        warnings += cautions.about_scores(metrics, fitted.default_variant, {k: f.ref for k, f in references.items()})
-        write_version(staged, replace(manifest, metrics=metrics, warnings=tuple(warnings)))
-        folder = files.deliver(staged, out, settings.domain)
-
+    check_destination(out)
+    trained = fit_version(traces, settings, say)
+    folder = save(trained, out)
     # The model is safe from here on, whatever fails.
     say("Writing the report")
-    try:
-        write_run_report(folder, testing)
-    except Exception as error:  # a font or plotting problem must not cost the user the way to publish
-        notes.append(f"Warning: the report could not be written, but the model is saved. ({error})")
+    problems = report(trained, folder)
     say("Logging to MLflow")
+    problems += log(trained, folder)
+    return Run(folder, read_manifest(folder), (*notes, *trained.notes, *problems))
+
+
+def check_destination(out: Path | None) -> None:
+    """Call this before fitting, so that no work is done that cannot be kept."""
+    if out:
+        _check_out(out)
+    elif blocked := _unwritable(home() / "runs"):
+        raise OutlenError(
+            f"The model could not be kept, since {blocked} is not a writable folder. "
+            "Set $OUTLEN_HOME to one that is, or give --out DIR."
+        )
+
+
+def save(trained: Trained, out: Path | None = None) -> Path:
+    """Write the version into `out`, or into a new folder under the home."""
+    check_destination(out)
+    folder = out.absolute() if out else _new_run_folder(trained.manifest.domain)
+    folder.mkdir(parents=True, exist_ok=True)
+    for stale in {*CONTENTS, REPORT} - set(trained.files):
+        (folder / stale).unlink(missing_ok=True)
+    # The manifest goes last, so that a save that fails leaves nothing that looks like a model.
+    for name in sorted(trained.files, key=lambda name: name == MANIFEST):
+        (folder / name).write_bytes(trained.files[name])
+    return folder
+
+
+def report(trained: Trained, folder: Path) -> list[str]:
+    """Write the report beside a saved version, if it has held-out rows. Returns a warning if that fails."""
     try:
-        track(folder, read_manifest(folder), fitted.trials)
-    except Exception as error:  # MLflow passes on the errors of many libraries
-        reason = re.sub(r"://[^/\s]*@", "://", str(error).strip().partition("\n")[0])[:300]
-        notes.append(f"Warning: MLflow tracking failed, but the model is saved. Check $MLFLOW_TRACKING_URI. ({reason})")
-    return Run(folder, read_manifest(folder), tuple(notes))
+        if trained.held_out:
+            write_run_report(folder, trained.held_out)
+    except Exception as error:  # a font or plotting problem must not cost the user the way to publish
+        return [f"Warning: the report could not be written, but the model is saved. ({error})"]
+    return []
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+def log(trained: Trained, folder: Path) -> list[str]:
+    """Log a saved version to MLflow, and write the run's id into its manifest. Returns a warning if that fails."""
+    try:
+        track(folder, read_manifest(folder), trained.trials)
+    except OutlenError as error:
+        return [f"Warning: MLflow tracking failed, but the model is saved. {error}"]
+    return []
 
 
-def _usable(traces: Sequence[Trace]) -> tuple[list[Trace], str]:
-    """The rows to learn from and their fingerprint, in an order that does not depend on how they were filed."""
-
-    def digest(t: Trace) -> bytes:
-        known = (t.output_tokens, t.samples, t.censored, t.model, t.thinking, t.group, t.source, t.timestamp)
-        return hashlib.blake2b(repr((t.prompt, known, t.origin, t.count_source)).encode(), digest_size=16).digest()
-
-    rows = sorted(((digest(trace), trace) for trace in traces if trace.usable), key=lambda pair: pair[0])
-    return [trace for _, trace in rows], _digest(b"".join(key for key, _ in rows))
-
-
-def _clear_of(
-    base: Base | None, hashes: Ints, family: Ints, measured: Flags, notes: list[str]
-) -> tuple[Base | None, Flags]:
-    """The base, if it can be judged fairly on these rows, and the rows that may then be scored."""
-    if base is None:
-        return None, measured
-    saw = base.saw(hashes) & measured
-    scored = measured & ~np.isin(family, family[saw])
-    overlap = f"{base.found.ref} was trained on the prompts of {saw.sum():,} of these {len(hashes):,} rows"
-    if len(set(family[scored])) < MIN_FAMILIES or scored.sum() < measured.sum() / 4:
-        notes.append(f"{overlap}. Too few are left to judge it on, so this run starts from scratch.")
-        return None, measured
-    notes.append(f"The base is {base.found.describe()}.")
-    if saw.any():
-        notes.append(f"{overlap}. Those are learned from, but left out of every score.")
-    return base, scored
+def _check_out(out: Path) -> None:
+    """An earlier run may be replaced, but nothing else may be."""
+    if out.exists() and not out.is_dir():
+        raise OutlenError(f"--out {out} is a file. Give a folder.")
+    if (out / MANIFEST).exists():
+        if read_manifest(out).version is not None:
+            raise OutlenError(f"{out} is a published version, and those never change. Give another --out.")
+    elif taken := [name for name in (*CONTENTS, CARD, REPORT) if (out / name).exists()]:
+        raise OutlenError(f"{out} is not a run's folder, and its {taken[0]} would be overwritten. Give another --out.")
+    if blocked := _unwritable(out):
+        raise OutlenError(f"--out {out} cannot be created, since {blocked} is not a writable folder. Give another.")
 
 
-def _references(base: Base | None, settings: TrainOptions) -> dict[str, Found]:
-    """The models to show the result beside, by their key in the manifest's metrics."""
-    found = {"base": base.found} if base and settings.base != GENERAL else {}
-    general = base.found if base and not found else find_general(settings.zoo)
-    return found | ({GENERAL: general} if general else {})
+def _unwritable(folder: Path) -> Path | None:
+    """The nearest part of the path that exists, if nothing can be created in it."""
+    nearest = next(part for part in (folder, *folder.absolute().parents) if os.path.lexists(part))
+    try:
+        # Trying is the only test that also holds on a network share, or under an access list.
+        with tempfile.TemporaryFile(dir=nearest):
+            return None
+    except OSError:
+        return nearest
 
 
-def _reference_scores(
-    references: dict[str, Found],
-    held: list[Trace],
-    family: Ints,
-    hashes: Ints,
-    settings: TrainOptions,
-    notes: list[str],
-) -> dict[str, dict[str, Any]]:
-    scores = {}
-    for key, found in references.items():
-        new = ~np.isin(hashes, prompt_hashes(found))
-        if enough := new.sum() >= max(5, len(held) / 10):
-            scores[key] = model_scores(Model(found), list(compress(held, new)), family[new], settings.thresholds)
-        if not new.all():
-            notes.append(
-                f"{found.ref} was trained on {(~new).sum():,} of the {len(held):,} held-out rows, "
-                + ("so its score leaves those out." if enough else "so it has no score here.")
-            )
-    return scores
-
-
-def _describe(traces: Sequence[Trace], settings: TrainOptions) -> Data:
-    lengths = np.array([trace.output_tokens for trace in traces], float)
-    short, medium, long = (np.bincount(classes_of(lengths, settings.thresholds), minlength=3) / len(traces)).tolist()
-    return Data(
-        class_shares=(short, medium, long),
-        censored_share=float(np.mean([trace.censored for trace in traces])),
-        mean_tokens=float(lengths.mean()),
-        median_tokens=float(np.median(lengths)),
-        median_prompt_bytes=float(np.median([len(trace.prompt.encode("utf-8", "replace")) for trace in traces])),
-    )
+def _new_run_folder(domain: str) -> Path:
+    stem = private_dir(home() / "runs") / f"{domain}-{datetime.now():%Y%m%d-%H%M%S}"
+    for attempt in count(1):
+        folder = stem if attempt == 1 else stem.with_name(f"{stem.name}-{attempt}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder

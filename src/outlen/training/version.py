@@ -1,0 +1,188 @@
+"""From traces to a version of a model, in memory. Nothing here writes a file or starts an MLflow run."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import compress
+from typing import Any
+
+import msgspec
+import numpy as np
+import xgboost
+from msgspec.structs import replace
+
+import outlen
+from outlen.inference.model import Model, hashed, prompt_hashes
+from outlen.request.llm_names import public_name
+from outlen.traces.grouping import MIN_FAMILIES, Census, families
+from outlen.traces.record import Trace, now, prompt_key
+from outlen.traces.report import plural
+from outlen.training import cautions, files, split
+from outlen.training.arrays import Flags, Ints
+from outlen.training.base import Base, find_general, open_base
+from outlen.training.examples import arrange
+from outlen.training.fit import fit
+from outlen.training.heads import classes_of
+from outlen.training.held_out import baseline_scores, model_scores
+from outlen.training.settings import GENERAL, TrainOptions
+from outlen.training.tuning import open_study
+from outlen.zoo.manifest import Data, Manifest
+from outlen.zoo.resolve import Found
+from outlen.zoo.version import identity, seal
+
+ESTIMATED = "model-labelled"
+"""Rows with this `count_source` are learned from, but never scored or calibrated on."""
+_LIBRARIES = ("numpy", "scipy", "scikit-learn", "onnx", "onnxmltools", "onnxruntime", "optuna")
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A version that has not been saved."""
+
+    manifest: Manifest
+    files: Mapping[str, bytes]  # all of them, with the card and the manifest
+    held_out: Sequence[Trace] = ()
+    trials: Sequence[Mapping[str, Any]] = ()
+    notes: tuple[str, ...] = ()
+
+    def model(self, variant: str | None = None) -> Model:
+        return files.open_model(self.manifest, self.files, variant)
+
+
+def fit_version(
+    traces: Sequence[Trace], settings: TrainOptions, say: Callable[[str], None] = lambda _: None
+) -> Trained:
+    """With `settings.held_out` at 0, every trace is learned from, and the manifest has no scores."""
+    base = named = open_base(settings)
+    rows, fingerprint = _usable(traces)
+    hashes, family = hashed(prompt_key(trace.prompt) for trace in rows), np.array(families(rows), np.intp)
+    measured = np.array([trace.count_source != ESTIMATED for trace in rows], bool)
+    sufficiency = Census(compress(rows, measured)).sufficiency()
+    cautions.refuse_if_too_few(sufficiency, len(traces) - len(rows))
+    notes = []
+    if len(rows) < len(traces):
+        notes.append(f"Left out {plural(len(traces) - len(rows), 'trace')} that failed or had no token count.")
+    base, scored = _clear_of(base, hashes, family, measured, notes)
+
+    held, how = np.zeros(len(rows), bool), "grouped"
+    if settings.held_out:
+        held, how = split.hold_out(rows, family, scored, settings.held_out, settings.seed)
+    tested = held & scored
+    training, testing = list(compress(rows, ~held)), list(compress(rows, tested))
+    examples = arrange(training, family[~held], scored[~held], settings)
+    comparable = (fingerprint, settings.seed, base and identity(base.found.manifest), outlen.__version__)
+    study = open_study(settings, _digest(msgspec.json.encode([comparable, settings.held_out, settings.source_weights])))
+    fitted = fit(examples, base, study, settings, say)
+
+    say("Exporting and scoring")
+    if len(fitted.scales.llm) > 1:
+        notes.append("The traces mix LLMs. In the scores, the models are told each row's LLM; the baselines are not.")
+    inherits = base and {"adapt", "rescale"} & set(fitted.facts["methods"].values())
+    real = list(compress(rows, measured))
+    facts = {"base": base and base.found.ref, "seed": settings.seed, "trials": len(fitted.trials)}
+    manifest = Manifest(
+        name=settings.domain,
+        domain=settings.domain,
+        created=now(),
+        description=settings.description,
+        default_variant=fitted.default_variant,
+        variants=files.variants_of(fitted),
+        thresholds=(int(settings.thresholds[0]), int(settings.thresholds[1])),
+        source_llms=tuple(name for name, _ in Counter(public_name(t.model) for t in real if t.model).most_common(100)),
+        scales=fitted.scales,
+        data=replace(_describe(real, settings), fingerprint=fingerprint, rows=len(rows), split=how),
+        training=fitted.facts | facts | {"overlap_with_base": int(named.saw(hashes).sum()) if named else 0},
+        weaknesses=settings.weaknesses,
+        credits=tuple(dict.fromkeys(settings.credits + (base.found.manifest.credits if base and inherits else ()))),
+        libraries={"outlen": outlen.__version__, "xgboost": xgboost.__version__} | {n: version(n) for n in _LIBRARIES},
+    )
+    manifest = replace(manifest, data=replace(manifest.data, train_rows=len(training), test_rows=len(testing)))
+    seen = np.concatenate([hashes[~held], *([base.hashes] if base and inherits else [])])
+    contents = files.contents_of(fitted, manifest, [trace.prompt for trace in testing], seen)
+
+    metrics, warnings = {}, cautions.about_traces(real, sufficiency, manifest.thresholds)
+    if testing:
+        sealed = seal(manifest, contents)
+        for name in manifest.variants:
+            metrics[name] = model_scores(files.open_model(*sealed, name), testing, family[tested], manifest.thresholds)
+        references = _references(named, settings)
+        metrics |= _reference_scores(references, testing, family[tested], hashes[tested], settings, notes)
+        metrics |= baseline_scores(list(compress(rows, ~held & measured)), testing, family[tested], manifest.thresholds)
+        warnings += cautions.about_scores(metrics, fitted.default_variant, {k: f.ref for k, f in references.items()})
+    manifest, sealed_files = seal(replace(manifest, metrics=metrics, warnings=tuple(warnings)), contents)
+    return Trained(manifest, sealed_files, testing, fitted.trials, tuple(notes))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _usable(traces: Sequence[Trace]) -> tuple[list[Trace], str]:
+    """The rows to learn from and their fingerprint, in an order that does not depend on how they were filed."""
+
+    def digest(t: Trace) -> bytes:
+        known = (t.output_tokens, t.samples, t.censored, t.model, t.thinking, t.group, t.source, t.timestamp)
+        return hashlib.blake2b(repr((t.prompt, known, t.origin, t.count_source)).encode(), digest_size=16).digest()
+
+    rows = sorted(((digest(trace), trace) for trace in traces if trace.usable), key=lambda pair: pair[0])
+    return [trace for _, trace in rows], _digest(b"".join(key for key, _ in rows))
+
+
+def _clear_of(
+    base: Base | None, hashes: Ints, family: Ints, measured: Flags, notes: list[str]
+) -> tuple[Base | None, Flags]:
+    """The base, if it can be judged fairly on these rows, and the rows that may then be scored."""
+    if base is None:
+        return None, measured
+    saw = base.saw(hashes) & measured
+    scored = measured & ~np.isin(family, family[saw])
+    overlap = f"{base.found.ref} was trained on the prompts of {saw.sum():,} of these {len(hashes):,} rows"
+    if len(set(family[scored])) < MIN_FAMILIES or scored.sum() < measured.sum() / 4:
+        notes.append(f"{overlap}. Too few are left to judge it on, so this run starts from scratch.")
+        return None, measured
+    notes.append(f"The base is {base.found.describe()}.")
+    if saw.any():
+        notes.append(f"{overlap}. Those are learned from, but left out of every score.")
+    return base, scored
+
+
+def _references(base: Base | None, settings: TrainOptions) -> dict[str, Found]:
+    """The models to show the result beside, by their key in the manifest's metrics."""
+    found = {"base": base.found} if base and settings.base != GENERAL else {}
+    general = base.found if base and not found else find_general(settings.zoo)
+    return found | ({GENERAL: general} if general else {})
+
+
+def _reference_scores(
+    references: dict[str, Found],
+    held: list[Trace],
+    family: Ints,
+    hashes: Ints,
+    settings: TrainOptions,
+    notes: list[str],
+) -> dict[str, dict[str, Any]]:
+    scores = {}
+    for key, found in references.items():
+        new = ~np.isin(hashes, prompt_hashes(found))
+        if enough := new.sum() >= max(5, len(held) / 10):
+            scores[key] = model_scores(Model(found), list(compress(held, new)), family[new], settings.thresholds)
+        if not new.all():
+            notes.append(
+                f"{found.ref} was trained on {(~new).sum():,} of the {len(held):,} held-out rows, "
+                + ("so its score leaves those out." if enough else "so it has no score here.")
+            )
+    return scores
+
+
+def _describe(traces: Sequence[Trace], settings: TrainOptions) -> Data:
+    lengths = np.array([trace.output_tokens for trace in traces], float)
+    short, medium, long = (np.bincount(classes_of(lengths, settings.thresholds), minlength=3) / len(traces)).tolist()
+    return Data(
+        class_shares=(short, medium, long),
+        censored_share=float(np.mean([trace.censored for trace in traces])),
+        mean_tokens=float(lengths.mean()),
+        median_tokens=float(np.median(lengths)),
+        median_prompt_bytes=float(np.median([len(trace.prompt.encode("utf-8", "replace")) for trace in traces])),
+    )
