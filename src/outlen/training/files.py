@@ -1,8 +1,7 @@
 """The contents of a version's files."""
 
 import json
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -16,8 +15,7 @@ from outlen.training.arrays import Ints
 from outlen.training.export import TOLERANCE, VARIANTS, check, export
 from outlen.training.fit import Fit
 from outlen.zoo.manifest import HASHES, Manifest, Variant
-from outlen.zoo.resolve import Found
-from outlen.zoo.version import VECTORS, seal
+from outlen.zoo.version import VECTORS
 
 _NEUTRAL_PROMPTS = (
     "",
@@ -46,10 +44,6 @@ def variants_of(fit: Fit) -> dict[str, Variant]:
     }
 
 
-def open_model(manifest: Manifest, files: Mapping[str, bytes], variant: str | None = None) -> Model:
-    return Model(Found(Path(manifest.name), manifest), variant, files=files)
-
-
 def contents_of(fit: Fit, manifest: Manifest, held_out: Sequence[str], hashes: Ints) -> dict[str, bytes]:
     """Every file but the card and the manifest, by name."""
     contents = {}
@@ -71,8 +65,7 @@ def contents_of(fit: Fit, manifest: Manifest, held_out: Sequence[str], hashes: I
         contents[variant.file] = graph
     contents[HASHES] = np.unique(hashes).astype("<u4").tobytes()
 
-    sealed = seal(manifest, contents)
-    models = [open_model(*sealed, name) for name in fit.variants]
+    models = [Model.from_files(manifest, contents, name) for name in fit.variants]
     vectors = [
         {"prompt": prompt, "features": list(lexical.extract(prompt))} | {m.variant: _outputs(m, prompt) for m in models}
         for prompt in _NEUTRAL_PROMPTS

@@ -48,7 +48,7 @@ class Trained:
     notes: tuple[str, ...] = ()
 
     def model(self, variant: str | None = None) -> Model:
-        return files.open_model(self.manifest, self.files, variant)
+        return Model.from_files(self.manifest, self.files, variant)
 
 
 def fit_version(
@@ -104,9 +104,9 @@ def fit_version(
 
     metrics, warnings = {}, cautions.about_traces(real, sufficiency, manifest.thresholds)
     if testing:
-        sealed = seal(manifest, contents)
         for name in manifest.variants:
-            metrics[name] = model_scores(files.open_model(*sealed, name), testing, family[tested], manifest.thresholds)
+            model = Model.from_files(manifest, contents, name)
+            metrics[name] = model_scores(model, testing, family[tested], manifest.thresholds)
         references = _references(named, settings)
         metrics |= _reference_scores(references, testing, family[tested], hashes[tested], settings, notes)
         metrics |= baseline_scores(list(compress(rows, ~held & measured)), testing, family[tested], manifest.thresholds)
