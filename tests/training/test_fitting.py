@@ -67,7 +67,7 @@ def test_the_learning_curve_rises_while_there_are_words_left_to_learn():
 
 
 def test_augmentation_teaches_stated_lengths():
-    trained = fit(traffic(400, asks={"zub": 700}), limited_prompts=250)
+    trained = fit(traffic(400, asks={"zob": 400, "zub": 1200}), limited_prompts=250)
     brief, full = (trained.model("text").predict(f"zub barana kolipi{end}") for end in (" Answer in 20 words.", ""))
     assert brief.expected_tokens < full.expected_tokens / 4
 
