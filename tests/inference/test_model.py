@@ -108,6 +108,7 @@ def test_scales_apply_only_when_a_request_names_them(tmp_path):
     assert (thinking.expected_tokens, thinking.p90_tokens) == (1500, 3000)
     assert thinking.probabilities[0] < 0.05 < plain.probabilities[0]
     assert model.predict("x" * 15, llm="another", thinking=False) == plain
+    assert model.predict("x" * 15, llm="llama3.1:8b", scale=5) == thinking
 
 
 @pytest.mark.parametrize(

@@ -75,18 +75,22 @@ class Model:
         max_tokens: int | None = None,
         llm: str | None = None,
         thinking: bool | None = None,
+        scale: float = 1.0,
     ) -> Prediction:
         """Predict for a prompt, a list of chat messages, or a whole request body.
 
         `max_tokens` clamps the result. `llm` and `thinking` apply the scales learned for them, if there are any.
-        Each is read from a request body unless it is given here.
+        Each is read from a request body unless it is given here. `scale` is a further factor of your own.
         """
         if not isinstance(request, (str, bytes)):
             request = request if isinstance(request, Shape) else shape_of(as_request(request))
             max_tokens = request.max_tokens if max_tokens is None else max_tokens
             thinking = request.wants_thinking if thinking is None else thinking
             llm = request.llm if llm is None else llm
-        scale = self._llm_scales.get(llm_key(llm), 1.0) if isinstance(llm, str) else 1.0
+        if not 0 < scale < 1e9:
+            raise UsageError(f"The scale is {scale}. Give a factor above 0, such as 2 for answers twice as long.")
+        if isinstance(llm, str):
+            scale *= self._llm_scales.get(llm_key(llm), 1.0)
         if thinking is not None:
             scale *= self.manifest.scales.thinking_on if thinking else self.manifest.scales.thinking_off
         return self._engine.predict(request, scale, max_tokens)

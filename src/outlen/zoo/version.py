@@ -167,6 +167,7 @@ def write_version(folder: Path, manifest: Manifest) -> Manifest:
 
 def identity(manifest: Manifest) -> str:
     """A hash of all that affects predictions. Training twice on the same data and seed gives the same one."""
+    # A weights file is made from its ONNX file and the scales, so it adds nothing.
     variants = {name: (_settings(one), manifest.files[one.file].sha256) for name, one in manifest.variants.items()}
     parts = (variants, manifest.default_variant, manifest.thresholds, _settings(manifest.scales))
     return sha256(msgspec.json.encode(parts, order="deterministic"))
