@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, NullLocator, PercentFormatter
 
 from outlen.common.classes import LABELS
+from outlen.common.table import number, shorten
 from outlen.evaluation.predictions import Predictions
-from outlen.reporting.tables import POLICIES, number, shorten
+from outlen.reporting.tables import POLICIES
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, SKY, ORANGE, GREEN, GREY = "#0072b2", "#56b4e9", "#d55e00", "#009e73", "#9aa3ad"

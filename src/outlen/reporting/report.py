@@ -13,11 +13,12 @@ import jinja2
 import numpy as np
 
 import outlen
+from outlen.common.table import Table, number, shorten
 from outlen.evaluation.evaluate import evaluate
 from outlen.evaluation.predictions import Predictions, predict_traces
 from outlen.inference.model import load
 from outlen.reporting import plots, tables
-from outlen.reporting.tables import Result, Table, number, shorten
+from outlen.reporting.tables import Result
 from outlen.simulation.simulate import Scenario, simulate
 from outlen.traces.record import Trace, now
 from outlen.zoo import card

@@ -5,6 +5,7 @@ from typing import Any
 
 from outlen.common.classes import LABELS
 from outlen.common.table import Table as Table
+from outlen.common.table import number, shorten
 from outlen.scheduling.policy import DEFAULT_AGEING
 from outlen.traces.grouping import ENOUGH_REQUESTS
 from outlen.traces.report import plural
@@ -24,17 +25,6 @@ _METRICS = {
     "p90_coverage": ("Answers within p90_tokens", ".1%"),
 }
 _RULES = {"optimistic": "optimistic", "max_tokens": "reserve max_tokens", "p90": "p90_tokens", "oracle": "oracle"}
-
-
-def number(value: float | None, spec: str) -> str:
-    """`spec` is a format, or "s" for seconds."""
-    if value is None:
-        return "-"
-    if spec == "s":
-        spec = ",.0f" if value >= 100 else ".1f" if value >= 1 else ".2g"
-    elif spec == "+.0%" and -1 < value <= -0.995:
-        value, spec = max(value, -0.999), "+.1%"  # a wait that is still there must not read as -100%
-    return format(value, spec)
 
 
 def ranged(values: Result, name: str, spec: str) -> str:
@@ -86,12 +76,6 @@ def breakdown_tables(result: Result) -> list[Table]:
             Table(f"By {'LLM' if name == 'llm' else name}", ["", *(title for title, _ in columns.values())], rows)
         )
     return tables
-
-
-def shorten(text: str, limit: int) -> str:
-    """One line of at most `limit` characters."""
-    line = " ".join(text[: 4 * limit].split())
-    return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
 def queue_setup(result: Result) -> str:
