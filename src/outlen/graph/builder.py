@@ -15,6 +15,7 @@ IR_VERSION = 8
 OPSETS = {"": 17, "ai.onnx.ml": 2}
 _ML_OPERATORS = ("LabelEncoder", "TreeEnsembleRegressor")
 END = 2**62
+_LARGE = 1000  # elements; a graph that reads several texts stores such a table once
 
 
 class Graph:
@@ -23,10 +24,15 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, onnx.TensorProto] = {}
+        self._large: dict[object, str] = {}
 
     def constant(self, value: ArrayLike, dtype: DTypeLike = np.float32, name: str | None = None) -> str:
-        name = name or f"c{len(self._constants)}"
-        self._constants[name] = numpy_helper.from_array(np.asarray(value, dtype), name)
+        array = np.asarray(value, dtype)
+        if name is None:
+            name = f"c{len(self._constants)}"
+            if array.size > _LARGE:
+                name = self._large.setdefault((array.dtype.str, array.shape, array.tobytes()), name)
+        self._constants[name] = numpy_helper.from_array(array, name)
         return name
 
     def ints(self, *values: int) -> str:

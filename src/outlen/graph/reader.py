@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from outlen.graph.builder import Graph
-from outlen.graph.tokens import EDGE, INPUT, LEADING, PAIR_FACTOR, term_keys, token_keys
+from outlen.graph.tokens import EDGE, INPUT, LEADING, term_keys, terms_of, token_keys
 from outlen.zoo.manifest import Window
 
 READER = "1"
@@ -155,7 +155,7 @@ def quantised(words: Words) -> tuple[NDArray[np.int64], NDArray[np.int8], NDArra
     return words.keys[kept], table[kept], steps
 
 
-def _meanings(g: Graph, terms: str, words: Words) -> str:
+def _meanings(g: Graph, terms: str, words: Words, table_name: str) -> str:
     """float [tokens, columns]: _COLUMNS and then the word weights, for each token and its pair together."""
     (marked, marks), (keys, weights, steps) = _marks(), quantised(words)
     rows = {key: row for row, key in enumerate(dict.fromkeys([*marked, *keys.tolist()]), 1)}  # 0 is for unknown terms
@@ -165,9 +165,9 @@ def _meanings(g: Graph, terms: str, words: Words) -> str:
     # The file holds the parts. A runtime joins them once, when it loads.
     padded = g.op("Pad", g.constant(marks), g.ints(1, 0, len(rows) - len(marked), 0))
     fixed = g.op("Add", padded, g.constant([0.5 * (name == "tokens") for name in _COLUMNS]))
-    learned = g.op("Cast", g.constant(placed, np.int8, "word_weights"), to=TensorProto.FLOAT)
-    table = g.op("Concat", fixed, g.op("Mul", learned, g.constant(steps, name="word_steps")), axis=1)
-    halves = g.halves(g.look_up(terms, rows, name="word_rows"))
+    learned = g.op("Cast", g.constant(placed, np.int8, f"{table_name}_weights"), to=TensorProto.FLOAT)
+    table = g.op("Concat", fixed, g.op("Mul", learned, g.constant(steps, name=f"{table_name}_steps")), axis=1)
+    halves = g.halves(g.look_up(terms, rows, name=f"{table_name}_rows"))
     return g.op("Add", *(g.op("Gather", table, half) for half in halves))  # one Gather and ReduceSum is far slower
 
 
@@ -185,13 +185,14 @@ def _attention(g: Graph, meanings: str) -> str:
     return g.op("GatherElements", g.constant(_curves()), g.op("Sub", positions, anchors), axis=1)
 
 
-def read(g: Graph, words: Words = NO_WORDS) -> Reading:
-    """Add the nodes from the input to the features."""
-    size = g.op("Shape", INPUT.name)
-    keys = token_keys(g, size)
-    tokens = g.cut(keys, 2)
-    terms = g.op("Concat", tokens, g.op("Add", g.op("Mul", g.cut(keys, 1, -1), g.ints(PAIR_FACTOR)), tokens), axis=0)
-    meanings = _meanings(g, terms, words)
+def read(
+    g: Graph, words: Words = NO_WORDS, text: str = INPUT.name, table_name: str = "word", name: str = "features"
+) -> Reading:
+    """Add the nodes from the input `text` to the features, which are called `name`."""
+    size = g.op("Shape", text)
+    keys = token_keys(g, size, text)
+    terms = terms_of(g, keys)
+    meanings = _meanings(g, terms, words, table_name)
     attention = _attention(g, meanings)
 
     # Everything is summed twice: plainly, and times the number one or two tokens before ("50 words", "20 quick ideas").
@@ -215,4 +216,4 @@ def read(g: Graph, words: Words = NO_WORDS) -> Reading:
     # The even view is divided by the square root of its token count, so that long prompts don't get extreme scores.
     gains = g.op("Pow", pick([("tokens", "question")]), g.constant([-0.5, 0, 0, 0]))
     scores = g.op("Mul", pick(zip(FEATURE_NAMES, VIEWS, strict=False)), gains)
-    return Reading(terms, attention, gains, shape, g.op("Concat", scores, shape, axis=1, name="features"))
+    return Reading(terms, attention, gains, shape, g.op("Concat", scores, shape, axis=1, name=name))

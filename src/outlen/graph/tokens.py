@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 from outlen.graph.builder import Graph
-from outlen.inference.model import onnx_session
+from outlen.inference.onnx_engine import onnx_session
 from outlen.zoo.manifest import Tensor
 
 EDGE = 256
@@ -70,19 +70,19 @@ def _pair_codes() -> NDArray[np.int16]:
     return np.array([_pair_code(before, byte, code) for before in range(256) for byte in range(256)], np.int16)
 
 
-def token_keys(g: Graph, size: str) -> str:
-    """Add the nodes that turn the input, of `size` bytes, into int64 keys [tokens]."""
+def token_keys(g: Graph, size: str, text: str = INPUT.name) -> str:
+    """Add the nodes that turn the input `text`, of `size` bytes, into int64 keys [tokens]."""
     tail_start = g.look_up(size, dict.fromkeys(range(2 * EDGE), EDGE), default=-EDGE)
     window = g.op(
         "Concat",
         g.constant(_BEFORE, np.uint8),
-        g.cut(INPUT.name, 0, EDGE),
-        g.op("Slice", INPUT.name, tail_start, size),
+        g.cut(text, 0, EDGE),
+        g.op("Slice", text, tail_start, size),
         g.constant(_AFTER, np.uint8),
         axis=0,
     )
-    text = g.op("Cast", window, to=TensorProto.INT32)
-    pairs = g.op("Add", g.op("Mul", g.cut(text, 0, -1), g.constant(256, np.int32)), g.cut(text, 1))
+    wide = g.op("Cast", window, to=TensorProto.INT32)
+    pairs = g.op("Add", g.op("Mul", g.cut(wide, 0, -1), g.constant(256, np.int32)), g.cut(wide, 1))
 
     # The file holds one small table. A runtime works out these two from it once, when it loads.
     codes = g.op("Cast", g.constant(_pair_codes(), np.int16), to=TensorProto.INT64)
@@ -90,6 +90,12 @@ def token_keys(g: Graph, size: str) -> str:
     running = g.op("CumSum", g.op("GatherElements", squares, pairs), g.constant(0, np.int64), exclusive=1)
     sums = g.op("Compress", running, g.op("GatherElements", begins, pairs))
     return g.op("Sub", g.cut(sums, 1), g.cut(sums, 0, -1))
+
+
+def terms_of(g: Graph, keys: str) -> str:
+    """int64 [2 * tokens]: each token's key from the third on, and then its pair's with the token before."""
+    tokens = g.cut(keys, 2)
+    return g.op("Concat", tokens, g.op("Add", g.op("Mul", g.cut(keys, 1, -1), g.ints(PAIR_FACTOR)), tokens), axis=0)
 
 
 def term_keys(terms: Iterable[str]) -> dict[str, int]:

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlen import features
-from outlen.request.shape import Shape
+from outlen.request.shape import EMPTY, Shape
+from outlen.zoo import request_inputs
 from outlen.zoo.manifest import Window
 
 Readable = str | bytes | Shape
@@ -58,4 +59,15 @@ def _text(request: Readable, window: Window | None) -> Feed:
     return {"utf8": np.frombuffer(utf8_window(prompt_of(request), window), np.uint8)}
 
 
-READERS = {"lexical19/1": Reader(_lexical19, fixed_shapes=True), "utf8/1": Reader(_text)}
+def _request(request: Readable, window: Window | None) -> Feed:
+    shape = request if isinstance(request, Shape) else EMPTY
+    texts = request_inputs.texts(shape) | {"utf8": prompt_of(request)}
+    feed: Feed = {name: np.frombuffer(utf8_window(text, window), np.uint8) for name, text in texts.items()}
+    return feed | {"counts": np.array([request_inputs.counts(shape)], np.float32)}
+
+
+READERS = {
+    "lexical19/1": Reader(_lexical19, fixed_shapes=True),
+    "utf8/1": Reader(_text),
+    "request/1": Reader(_request),
+}

@@ -5,13 +5,14 @@ from typing import Any
 import msgspec
 
 from outlen.common.classes import THRESHOLDS, Thresholds
+from outlen.request.llm_names import llm_key
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 HASHES = "prompts.hashes"
 """Optional: the top 32 bits of `prompt_key` for every prompt trained on, as sorted little-endian uint32."""
 
-FEATURE_SETS = {"lexical19": "lexical19/1", "text": "utf8/1"}
+FEATURE_SETS = {"lexical19": "lexical19/1", "text": "utf8/1", "request": "request/1"}
 """What this release can feed to each variant."""
 
 
@@ -44,14 +45,35 @@ class Variant(msgspec.Struct, frozen=True, omit_defaults=True):
     label_weights: tuple[float, float, float] = (1.0, 1.0, 1.0)
     # The shape of a log-logistic distribution of answers about their prediction; it moves probabilities with a scale.
     odds_power: float = 2.0
+    weights: str | None = None  # the same model as a flat file, for the native engine
 
 
 class Scales(msgspec.Struct, frozen=True):
-    """Factors on the predicted lengths, for a request that names its LLM or sets the thinking flag."""
+    """How the LLM and thinking change a graph's lengths. See `adjustment`."""
 
     llm: dict[str, float] = {}
     thinking_on: float = 1.0
     thinking_off: float = 1.0
+    thinking_tokens: float = 0.0  # added to an answer that thinks
+    # By the start of an `llm_key`; the longest that matches decides. "" matches every request.
+    thinks_by_default: dict[str, bool] = {}
+
+    def thinks(self, llm: str | None, asked: bool | None) -> bool | None:
+        """What the request asked for, or else True if its LLM is known to think unasked."""
+        if asked is not None or not self.thinks_by_default:
+            return asked
+        key = llm_key(llm) if llm else ""
+        start = max((start for start in self.thinks_by_default if key.startswith(start)), key=len, default=None)
+        return (start is not None and self.thinks_by_default[start]) or None
+
+    def adjustment(self, llm: str | None, asked: bool | None) -> tuple[float, float]:
+        """The factor on a graph's lengths, and the tokens to add after it. The result is worth caching."""
+        key = llm_key(llm) if llm else None
+        scale = next((scale for name, scale in self.llm.items() if llm_key(name) == key), 1.0)
+        thinks = self.thinks(llm, asked)
+        if thinks:
+            return scale * self.thinking_on, scale * self.thinking_tokens
+        return scale * (1.0 if thinks is None else self.thinking_off), 0.0
 
 
 class Data(msgspec.Struct, frozen=True, kw_only=True):
@@ -83,6 +105,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     data: Data = Data()
     # Held-out scores by contender: text, lexical19, base, prompt_length, paper_recipe. See evaluation/metrics.py.
     metrics: dict[str, dict[str, Any]] = {}
+    # Tau of the default variant on public test sets, by name, so that published models can be compared.
+    benchmarks: dict[str, float] = {}
     # method (adapt, rescale, scratch or length), base, seed, trials, params, importance, learning_curve, ...
     training: dict[str, Any] = {}
     warnings: tuple[str, ...] = ()
