@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import tracemalloc
 
 import pytest
@@ -11,12 +12,14 @@ from hypothesis import strategies as st
 from outlen.backends import dialects, framing
 from outlen.backends.replies import ReplyParser, make_trace
 from outlen.request.protocols import (
+    LMSTUDIO_CHAT,
     MESSAGES,
     OLLAMA_CHAT,
     OLLAMA_GENERATE,
     OPENAI_CHAT,
     PROTOCOLS,
     RESPONSES,
+    SGLANG_GENERATE,
     protocol_for,
 )
 from outlen.traces.record import from_dict
@@ -65,7 +68,7 @@ OUTCOMES = {
     "ollama_api_chat_runner_crash": "unexpected EOF",
     "ollama_api_chat_stream_stop": ("stop", 11),
     "ollama_api_chat_think_unsupported": "does not support thinking",
-    "ollama_api_chat_tool_call": ("stop", 27),
+    "ollama_api_chat_tool_call": ("tool_calls", 27),
     "ollama_api_chat_tools_unsupported": "does not support tools",
     "ollama_api_chat_toplevel_max_tokens": ("stop", 11),
     "ollama_api_chat_unknown_model": "HTTP 404: model 'nope' not found",
@@ -87,6 +90,33 @@ OUTCOMES = {
     "ollama_v1_completions_prompt_list": "HTTP 400",
 }
 NAMES = sorted(path.stem for path in CAPTURES.glob("*.body"))
+
+# Written from the servers' manuals: a request, and the events of its reply.
+DOCUMENTED = {
+    SGLANG_GENERATE: (
+        {"text": "Soup?", "sampling_params": {"max_new_tokens": 2}, "stream": True},
+        [
+            {"text": "Le", "meta_info": {"id": "a", "finish_reason": None, "completion_tokens": 1}},
+            {
+                "text": "Leek",
+                "meta_info": {"finish_reason": {"type": "length"}, "completion_tokens": 2, "prompt_tokens": 9},
+            },
+        ],
+    ),
+    LMSTUDIO_CHAT: (
+        {"input": [{"type": "text", "content": "Soup?"}], "max_output_tokens": 2, "stream": True},
+        [
+            {"type": "message.delta", "content": "Leek"},
+            {
+                "type": "chat.end",
+                "result": {
+                    "output": [{"type": "message", "content": "Leek"}],
+                    "stats": {"input_tokens": 9, "total_output_tokens": 2},
+                },
+            },
+        ],
+    ),
+}
 
 
 def body(name):
@@ -246,11 +276,13 @@ def test_any_value_in_any_field_gives_a_valid_trace(protocol):
             return {key: damage(item) for key, item in value.items()}
         return [damage(item) for item in value] if isinstance(value, list) else value
 
-    names = [name for name in NAMES if INDEX[name]["path"] == protocol.path]
-    for name in rng.choices(names, k=150):
+    def captured(name):
         lines = [line.removeprefix(b"data: ") for line in body(name).splitlines()[-6:]]
-        data = events(*(damage(json.loads(line)) for line in lines if line.startswith(b"{")))
-        request = damage(INDEX[name]["request"])
+        return INDEX[name]["request"], [json.loads(line) for line in lines if line.startswith(b"{")]
+
+    samples = [captured(name) for name in NAMES if INDEX[name]["path"] == protocol.path] or [DOCUMENTED[protocol]]
+    for request, reply in rng.choices(samples, k=150):
+        request, data = damage(request), events(*map(damage, reply))
         trace = make_trace(protocol, request if isinstance(request, dict) else {}, parse(protocol, data))
         assert from_dict(json.loads(encode(trace))) == trace
 
@@ -266,6 +298,36 @@ def test_junk_is_never_an_answer(protocol, chunks):
     assert reply == parse(protocol, b"".join(chunks))
 
 
-def test_routes():
-    assert protocol_for("/v1/chat/completions?x=1") is protocol_for("/chat/completions/") is OPENAI_CHAT
-    assert [protocol_for(path) for path in ("/api/embed", "/v1/messages/count_tokens", "/")] == [None] * 3
+@pytest.mark.parametrize("protocol", DOCUMENTED, ids=lambda protocol: protocol.path)
+def test_the_own_routes_of_sglang_and_lm_studio(protocol):
+    request, said = DOCUMENTED[protocol]
+    for reply in (
+        parse(protocol, events(*said)),
+        parse(protocol, json.dumps(said[-1].get("result", said[-1])).encode()),
+    ):
+        trace = make_trace(protocol, request, reply)
+        assert (trace.prompt, trace.max_tokens, trace.status, reply.text) == ("Soup?", 2, "ok", "Leek")
+        assert (trace.output_tokens, trace.prompt_tokens, trace.finish_reason) == (2, 9, "length")
+
+
+def test_cached_tokens_are_recorded_where_the_server_counts_them():
+    for name in ("llama_v1_chat_stream_length", "llama_completion_json_length"):
+        told = int(re.findall(rb'"cache_n":(\d+)', body(name))[-1])
+        assert trace_of(name).extra == {"cached_tokens": told}
+    assert trace_of("ollama_api_chat_json_stop").extra is None
+
+
+@pytest.mark.parametrize(
+    ("protocol", "paths"),
+    [
+        (OPENAI_CHAT, ["/v1/chat/completions?x=1", "/chat/completions/", "//v1//chat/completions"]),
+        (OPENAI_CHAT, ["/ollama/v1/chat/completions", "/api/chat/completions", "/api/v0/chat/completions"]),
+        (OLLAMA_GENERATE, ["/api/generate", "/ollama/api/generate"]),
+        (SGLANG_GENERATE, ["/generate"]),
+        (LMSTUDIO_CHAT, ["/api/v1/chat"]),
+        (MESSAGES, ["/anthropic/v1/messages"]),
+        (None, ["/api/embed", "/v1/messages/count_tokens", "/", "/v1/threads/t/messages", "/v1/responses/r/cancel"]),
+    ],
+)
+def test_routes(protocol, paths):
+    assert {protocol_for(path) for path in paths} == {protocol}

@@ -34,7 +34,7 @@ def ticket(tokens, llm="a", arrived=0.0):
 
 def finished(protocol=OLLAMA_CHAT, stream=True, first_output=None, ended=1.0, status="ok", **reply):
     times = {"sent": 0.0, "first_output": first_output, "ended": ended}
-    return Call(protocol, {"stream": stream}, reply=Reply(status, **reply), **times)
+    return Call(protocol, streamed=stream, reply=Reply(status, **reply), **times)
 
 
 def served(tickets, replica=None, ageing=DEFAULT_AGEING, rates=None, meanwhile=None):
@@ -90,7 +90,7 @@ def test_a_load_is_paid_only_when_it_is_worth_it():
     assert served([ticket(10, "b"), ticket(100), ticket(20, "b"), ticket(3000)]) == [1, 0, 2, 3]
 
 
-@pytest.mark.parametrize("fields", [{"server": "llama.cpp"}, {"server": "ollama", "loaded": {"a", "b"}}])
+@pytest.mark.parametrize("fields", [{"swaps": False}, {"server": "ollama", "loaded": {"a", "b"}}])
 def test_no_load_is_charged_where_none_is_needed(fields):
     tickets = [ticket(40), ticket(30, "b"), ticket(20), ticket(10, "b")]
     assert served(tickets, Replica("http://127.0.0.1", **fields)) == [3, 2, 1, 0]

@@ -184,7 +184,7 @@ def test_odd_requests_are_served_and_recorded(proxy, backend, body):
     assert proxy.traces(1)[0]["status"] == "ok"
 
 
-@pytest.mark.parametrize("status", [401, 500])
+@pytest.mark.parametrize("status", [400, 500])
 def test_credentials_and_images_are_passed_on_but_never_written(proxy, backend, status):
     image = "iVBORw0KGgo" * 9
     parts = [

@@ -175,7 +175,6 @@ def test_replicas_share_a_queue_and_a_failure_is_retried_only_before_the_first_b
 
         one.die()
         two.die()
-        assert proxy.send("/api/chat", chat(SHORT)).answer().status == 502
         until(lambda: proxy.get("/health").status == 503)
         assert proxy.metric("outlen_slots_active") == 0
 

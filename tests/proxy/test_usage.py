@@ -48,18 +48,16 @@ def test_part_of_an_ordinary_event_is_not_held_back():
 
 def test_other_values_reach_the_backend_as_they_were_written():
     raw = b'{"stream":true,"seed":123456789012345678901234567890,"p":1.10,"stream_options":{"x":1}}'
-    changed = with_usage(raw, json.loads(raw))
+    changed = with_usage(raw)
     assert changed == raw.replace(b'{"x":1}', b'{"x":1,"include_usage":true}')
 
 
 @pytest.mark.parametrize(
     "body",
     [
-        {},
-        {"stream": False},
         {"stream": True, "stream_options": {"include_usage": True}},
         {"stream": True, "stream_options": 1},
     ],
 )
-def test_usage_is_asked_for_only_on_streams_that_lack_it(body):
-    assert with_usage(json.dumps(body).encode(), body) is None
+def test_usage_is_asked_for_only_where_it_is_lacking(body):
+    assert with_usage(json.dumps(body).encode()) is None

@@ -84,7 +84,7 @@ class Running:
     def __enter__(self):
         def listening():
             assert self.process.poll() is None, self.log
-            return re.search(r"Listening on (http://\S+:(\d+)) ", self.log)
+            return re.search(r"Listening on (http://\S+:(\d+))[ .]", self.log)
 
         try:
             match = until(listening, "the proxy to listen")
@@ -213,8 +213,9 @@ class Seen:
 class Backend:
     """Answers the proxy's health checks as Ollama would, and hands every other request to the test."""
 
-    def __init__(self, port=0, server=None):
-        self.loaded, self.hung = ["m"], False
+    def __init__(self, port=0, pages=None):
+        """`pages` makes it another kind of server: it maps a path to a reply or a status, and the rest are 404."""
+        self.loaded, self.hung, self.pages, self.probed = ["m"], False, pages, []
         self._requests, self._all = queue.Queue(), []
         backend = self
 
@@ -222,12 +223,14 @@ class Backend:
             def any_method(self):
                 seen = Seen(self)
                 backend._all.append(seen)
-                if self.path not in ("/api/version", "/api/ps"):
+                if not self.headers.get("User-Agent", "").startswith("outlen/") or self.command == "OPTIONS":
                     backend._requests.put(seen)
                 elif not backend.hung:
-                    models = [{"name": f"{name}:latest"} for name in backend.loaded]
+                    backend.probed.append(self.path)
+                    ollama = {"version": "0", "models": [{"name": f"{name}:latest"} for name in backend.loaded]}
+                    page = ollama if backend.pages is None else backend.pages.get(self.path, 404)
                     with suppress(OSError):
-                        seen.reply({"version": "0", "models": models}, headers=server and {"Server": server})
+                        seen.reply(*((b"", page) if isinstance(page, int) else (page,)))
                     return
                 seen.done.wait()
 

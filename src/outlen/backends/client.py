@@ -18,6 +18,7 @@ from outlen.request.protocols import Protocol
 from outlen.traces.record import now
 
 CONNECT_TIMEOUT_S = 10
+USER_AGENT = f"outlen/{outlen.__version__}"
 _PROBE_BYTES = 8 * 2**20
 
 
@@ -52,7 +53,7 @@ def open_session(address: Address) -> aiohttp.ClientSession:
 
     tracing = aiohttp.TraceConfig()
     tracing.on_connection_reuseconn.append(on_reuse)
-    headers = {"User-Agent": f"outlen/{outlen.__version__}", "Accept-Encoding": "identity"}
+    headers = {"User-Agent": USER_AGENT, "Accept-Encoding": "identity"}
     if address.authorization:
         headers["Authorization"] = address.authorization
     return aiohttp.ClientSession(

@@ -27,6 +27,7 @@ class Tally:
     closed: bool = False
     error: str | None = None
     thinking: bool = False
+    called_tool: bool = False
     several: bool = False  # more than one choice
     timings: dict[str, float] = field(default_factory=dict)
 
@@ -37,6 +38,7 @@ class Tally:
         self.text_chars += len(text)
         self.output_chars += len(text) + len(reasoning)
         self.thinking |= bool(reasoning)
+        self.called_tool |= bool(tool)
         self.outputs += bool(text or reasoning or tool)
 
     def count(self, value: Any, source: str) -> None:
@@ -46,7 +48,8 @@ class Tally:
 
     def prompt(self, total: Any, cached: Any = None) -> None:
         if _count(total):
-            self.prompt_tokens, self.cached_tokens = total, _count(cached) or self.cached_tokens
+            self.prompt_tokens = total
+            self.cached_tokens = self.cached_tokens if _count(cached) is None else cached
 
     def finish(self, reason: Any) -> None:
         self.finish_reason = _name(reason) or self.finish_reason
@@ -77,13 +80,13 @@ def _ollama(tally: Tally, event: Event) -> None:
     tally.closed = True
     tally.finish(event.get("done_reason"))
     tally.count(event.get("eval_count"), "eval_count")
-    tally.prompt(event.get("prompt_eval_count"))
+    tally.prompt(event.get("prompt_eval_count"), event.get("prompt_eval_cached_count"))
     for name, key in (("load", "load"), ("prefill", "prompt_eval"), ("generation", "eval"), ("total", "total")):
         tally.time(name, event.get(f"{key}_duration"), per_ms=1e6)
 
 
 def _openai(tally: Tally, event: Event) -> None:
-    choices = _objects(event.get("choices"))
+    choices = objects(event.get("choices"))
     tally.several |= len(choices) > 1
     for choice in choices:
         if _count(choice.get("index")):
@@ -103,6 +106,9 @@ def _openai(tally: Tally, event: Event) -> None:
 
 
 def _llama(tally: Tally, event: Event) -> None:
+    if "choices" in event:  # on other servers, /completions is OpenAI's route
+        _openai(tally, event)
+        return
     tally.output(event.get("content"))
     _llama_timings(tally, event)
     tally.count(event.get("tokens_predicted"), "tokens_predicted")
@@ -114,9 +120,9 @@ def _llama(tally: Tally, event: Event) -> None:
 
 def _llama_timings(tally: Tally, event: Event) -> None:
     if timings := _object(event.get("timings")):
-        cached = _count(timings.get("cache_n")) or 0
+        cached = _count(timings.get("cache_n"))
         tally.count(timings.get("predicted_n"), "timings.predicted_n")
-        tally.prompt((_count(timings.get("prompt_n")) or 0) + cached, cached)
+        tally.prompt((_count(timings.get("prompt_n")) or 0) + (cached or 0), cached)
         tally.time("prefill", timings.get("prompt_ms"))
         tally.time("generation", timings.get("predicted_ms"))
 
@@ -135,9 +141,9 @@ def _responses(tally: Tally, event: Event) -> None:
     if status not in ("completed", "incomplete"):
         return
     tally.closed = True
-    items = _objects(response.get("output"))
+    items = objects(response.get("output"))
     for item in () if tally.outputs else items:
-        for part in _objects(item.get("content")) + _objects(item.get("summary")):
+        for part in objects(item.get("content")) + objects(item.get("summary")):
             tally.output(**{"reasoning" if item.get("type") == "reasoning" else "text": part.get("text")})
     if status == "incomplete":
         tally.finish(_object(response.get("incomplete_details")).get("reason") or "length")
@@ -152,7 +158,7 @@ def _anthropic(tally: Tally, event: Event) -> None:
     message = _object(event.get("message")) or event
     tally.identify(message)
     delta = _object(event.get("delta"))
-    for part in (*_objects(message.get("content")), _object(event.get("content_block")), delta):
+    for part in (*objects(message.get("content")), _object(event.get("content_block")), delta):
         tally.output(part.get("text"), part.get("thinking"), part.get("partial_json") or part.get("type") == "tool_use")
     tally.finish(delta.get("stop_reason") or message.get("stop_reason"))
     tally.closed |= event.get("type") == "message_stop"
@@ -164,12 +170,36 @@ def _anthropic(tally: Tally, event: Event) -> None:
         tally.prompt(sum(_count(usage.get(name)) or 0 for name in parts), usage.get("cache_read_input_tokens"))
 
 
+def _sglang(tally: Tally, event: Event) -> None:
+    """Each event holds the whole text so far."""
+    info = _object(event.get("meta_info"))
+    tally.output((_text(event.get("text")) or "")[tally.text_chars :])
+    tally.count(info.get("completion_tokens"), "meta_info.completion_tokens")
+    tally.prompt(info.get("prompt_tokens"), info.get("cached_tokens"))
+    tally.finish(_object(info.get("finish_reason")).get("type"))
+
+
+def _lmstudio(tally: Tally, event: Event) -> None:
+    kind, result = event.get("type"), _object(event.get("result")) or event
+    parts = [event] if kind in ("message.delta", "reasoning.delta") else []
+    if "output" in result:
+        parts, stats = [] if tally.outputs else objects(result["output"]), _object(result.get("stats"))
+        tally.closed = True
+        tally.identify({"model": result.get("model_instance_id"), "id": result.get("response_id")})
+        tally.count(stats.get("total_output_tokens"), "stats.total_output_tokens")
+        tally.prompt(stats.get("input_tokens"))
+    for part in parts:
+        tally.output(**{"reasoning" if str(part.get("type")).startswith("reasoning") else "text": part.get("content")})
+
+
 _READERS: dict[str, Callable[[Tally, Event], None]] = {
     "ollama": _ollama,
     "openai": _openai,
     "llama": _llama,
     "responses": _responses,
     "anthropic": _anthropic,
+    "sglang": _sglang,
+    "lmstudio": _lmstudio,
 }
 
 
@@ -181,7 +211,7 @@ def _object(value: Any) -> Event:
     return value if isinstance(value, dict) else {}
 
 
-def _objects(value: Any) -> list[Event]:
+def objects(value: Any) -> list[Event]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 

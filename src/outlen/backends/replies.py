@@ -1,10 +1,10 @@
 """The reply parser that replay, the proxy and the load test share, and the trace that comes of a reply.
 
 parser = ReplyParser(protocol, http_status)
-for chunk in body:
+for chunk in chunks:
     if parser.feed(chunk) and first_output is None:
         first_output = clock()
-trace = make_trace(protocol, request, parser.finish(), origin="live", latency_ms=..., ttft_ms=...)
+trace = make_trace(protocol, body, parser.finish(), origin="live", latency_ms=..., ttft_ms=...)
 """
 
 import uuid
@@ -17,8 +17,8 @@ from msgspec.structs import asdict
 from outlen.backends.dialects import Tally, read_event
 from outlen.backends.framing import DONE, MAX_EVENT_BYTES, Framer
 from outlen.request.llm_names import llm_key
-from outlen.request.parser import parse
-from outlen.request.protocols import Protocol, is_streamed
+from outlen.request.protocols import Protocol, is_streamed, read_request
+from outlen.request.record import Request
 from outlen.request.shape import shape_of
 from outlen.traces.kinds import kind_of
 from outlen.traces.record import Trace
@@ -70,6 +70,10 @@ class ReplyParser:
         self._events = 0
         self._head = b""
 
+    @property
+    def id(self) -> str | None:
+        return self._tally.id
+
     def feed(self, chunk: bytes) -> bool:
         """Whether text, reasoning or a tool call has been seen yet. The first True marks the first token."""
         self._head += chunk[: _HEAD_BYTES - len(self._head)]
@@ -81,6 +85,8 @@ class ReplyParser:
         self._read(self._framer.close())
         tally = self._tally
         reason = _FINISH_REASONS.get(tally.finish_reason or "", tally.finish_reason)
+        if reason == "stop" and tally.called_tool and self._dialect in ("ollama", "openai"):
+            reason = "tool_calls"  # Ollama's own API says "stop", as does vLLM for a tool that was asked for by name
         finished = tally.closed or reason is not None
         problem = self._reported_problem()
         if not (problem or finished or cancelled):
@@ -147,14 +153,32 @@ class ReplyParser:
         return by_size if finished and by_size > 2 * tally.outputs else tally.outputs, "estimate"
 
 
-def make_trace(protocol: Protocol, request: Mapping[str, Any], reply: Reply, **fields: Any) -> Trace:
-    """The trace of one exchange. `fields` adds or overrides what only the caller knows, such as `latency_ms`."""
-    asked = asdict(shape_of(parse(request)))
-    reason, cap = reply.finish_reason, asked["max_tokens"]
-    # Local servers call a cut-off response "completed".
-    if protocol.dialect == "responses" and cap and (reply.output_tokens or 0) >= cap:
+def make_trace(
+    protocol: Protocol,
+    body: Mapping[str, Any],
+    reply: Reply,
+    *,
+    request: Request | None = None,
+    held_ms: float | None = None,
+    behind_ms: float = 0.0,
+    **fields: Any,
+) -> Trace:
+    """The trace of one exchange. `fields` adds or overrides what only the caller knows, such as `latency_ms`.
+
+    `request` is the body as already read. `held_ms` is the time in outlen's queue, and `behind_ms` the time for which
+    earlier requests were still running on the backend.
+    """
+    asked = asdict(shape_of(request or read_request(protocol, body)))
+    reason, cap, queue_ms = reply.finish_reason, asked["max_tokens"], reply.queue_ms
+    # Local servers call a cut-off response "completed", and LM Studio's own API gives no reason.
+    if protocol.dialect in ("responses", "lmstudio") and cap and (reply.output_tokens or 0) >= cap:
         reason = "length"
-    # Ollama ignores some spellings of the cap, and a cap that was not applied says nothing about the answer.
+    # What Ollama does not account for is taken as waiting, but it also holds the seconds spent compiling a grammar.
+    if queue_ms and asked["answer_format"]:
+        queue_ms = min(queue_ms, behind_ms)
+    if reply.cached_tokens is not None:
+        fields["extra"] = {**(fields.get("extra") or {}), "cached_tokens": reply.cached_tokens}
+    # A cap that the server did not apply says nothing about the answer.
     if cap and reason != "length" and reply.count_source != "estimate" and (reply.output_tokens or 0) > cap:
         asked["max_tokens"] = None
     if reply.model and llm_key(reply.model) != llm_key(asked["model"] or ""):
@@ -173,10 +197,11 @@ def make_trace(protocol: Protocol, request: Mapping[str, Any], reply: Reply, **f
         "output_tokens": reply.output_tokens,
         "count_source": reply.count_source,
         "prompt_tokens": reply.prompt_tokens,
-        **{name: getattr(reply, name) for name in ("queue_ms", "load_ms", "prefill_ms", "generation_ms")},
+        "queue_ms": queue_ms if held_ms is None else held_ms + (queue_ms or 0),
+        **{name: getattr(reply, name) for name in ("load_ms", "prefill_ms", "generation_ms")},
         **fields,
     }
-    if not (is_streamed(protocol, request) and reply.streamed):
+    if not (is_streamed(protocol, body) and reply.streamed):
         values["ttft_ms"] = None
     for name, value in values.items():
         if isinstance(value, float):

@@ -1,24 +1,47 @@
 """One generation request on its way through the proxy."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from outlen.backends.replies import Reply, ReplyParser
-from outlen.request.protocols import Protocol, is_streamed
+from outlen.request.llm_names import served_name
+from outlen.request.protocols import Protocol
+from outlen.request.shape import EMPTY, Shape
+from outlen.scheduling.cache import Prefix
 from outlen.scheduling.rates import Timing
 from outlen.traces.record import now
+
+if TYPE_CHECKING:
+    from outlen.proxy.replicas import Replica
 
 
 @dataclass(eq=False)
 class Call:
-    """Moments are on the `time.monotonic` clock."""
+    """Hundreds may wait, so it holds the body's bytes and a few facts, and never the parsed body.
+
+    Moments are on the `time.monotonic` clock.
+    """
 
     protocol: Protocol
-    request: dict[str, Any] | None  # None when the body is not a JSON object; the backend will say what is wrong
-    size: int = 0
-    chat_id: str | None = None
+    body: bytes = field(default=b"", repr=False)  # as the client sent it
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    peer: str | None = None  # the client's address
     secrets: tuple[str, ...] = field(default=(), repr=False)  # a backend may repeat the client's key in an error
+
+    readable: bool = True  # False when the body is not a JSON object; the backend will say what is wrong
+    shape: Shape = EMPTY  # its cap is the one that the backend obeys
+    streamed: bool = False
+    context_tokens: float = 0.0  # an estimate
+    prefix: Prefix = ()
+    user: str | None = None
+    previous_response_id: str | None = None
+
+    pinned: "Replica | None" = None  # the one that holds the response which it continues
+    avoid: "set[Replica]" = field(default_factory=set)  # those on which it has failed
 
     arrival: str = field(default_factory=now)
     arrived: float = field(default_factory=time.monotonic)
@@ -27,19 +50,45 @@ class Call:
     heard: float | None = None  # the latest bytes of the reply
     ended: float | None = None
     queued_s: float | None = None  # in our own queue
+    behind_s: float = 0.0  # from being sent until the last earlier call on its replica ended
 
     http_status: int | None = None
     reply: Reply = field(default_factory=lambda: Reply("cancelled"))
     notes: dict[str, Any] = field(default_factory=dict)  # further fields for its trace
     _parser: ReplyParser | None = None
 
+    @property
+    def llm(self) -> str:
+        return served_name(self.shape.llm)
+
+    @property
+    def encoding(self) -> str:
+        return self.headers.get("Content-Encoding", "").strip().lower()
+
+    @property
+    def size(self) -> int:
+        """Roughly the bytes that it holds."""
+        return len(self.body) + len(self.shape.prompt) + len(self.shape.system or "")
+
+    @property
+    def reply_id(self) -> str | None:
+        """Known from the first event of a stream."""
+        return self._parser.id if self._parser else self.reply.id
+
+    def forget_text(self) -> None:
+        """Once it has been predicted from, the shape's text is only a second copy of the body."""
+        self.shape = msgspec.structs.replace(self.shape, prompt="", system=None)
+
     def answered(self, http_status: int) -> None:
         self.http_status, self._parser = http_status, ReplyParser(self.protocol, http_status)
 
-    def feed(self, chunk: bytes) -> None:
+    def feed(self, chunk: bytes) -> bool:
+        """Whether this chunk brought the first output."""
         self.heard = time.monotonic()
         if self._parser and self._parser.feed(chunk) and self.first_output is None:
             self.first_output = self.heard
+            return True
+        return False
 
     def finish(self, *, cancelled: bool = False, error: str | None = None) -> None:
         """The first word on how it ended stands."""
@@ -54,7 +103,14 @@ class Call:
         if reply.status != "ok" or not reply.output_tokens or self.sent is None or self.ended is None:
             return None
         # A tool call can come in one piece at the end, which says nothing of when the prefill ended.
-        streamed = is_streamed(self.protocol, self.request or {}) and reply.finish_reason != "tool_calls"
-        first = self.first_output - self.sent if streamed and self.first_output is not None else None
-        parts = ((ms or 0) / 1000 for ms in (reply.prefill_ms, reply.generation_ms, reply.load_ms))
-        return Timing(reply.prompt_tokens or context_tokens, reply.output_tokens, self.ended - self.sent, first, *parts)
+        streamed = self.streamed and reply.finish_reason != "tool_calls"
+        return Timing(
+            reply.prompt_tokens or context_tokens,
+            reply.output_tokens,
+            total_s=self.ended - self.sent,
+            first_output_s=self.first_output - self.sent if streamed and self.first_output is not None else None,
+            prefill_s=(reply.prefill_ms or 0) / 1000,
+            output_s=(reply.generation_ms or 0) / 1000,
+            load_s=(reply.load_ms or 0) / 1000,
+            cached_tokens=reply.cached_tokens,
+        )

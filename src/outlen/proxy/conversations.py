@@ -2,9 +2,10 @@
 
 import hashlib
 import re
-from collections import OrderedDict
 from collections.abc import Callable
+from itertools import takewhile
 
+from outlen.proxy.recent import Recent
 from outlen.request.record import Request
 from outlen.traces.kinds import kind_of
 
@@ -33,8 +34,8 @@ class Conversations:
     """
 
     def __init__(self, mask: Callable[[str], str] = str, capacity: int = 4096) -> None:
-        self._mask, self._capacity = mask, capacity
-        self._recent: OrderedDict[bytes, str] = OrderedDict()
+        self._mask = mask
+        self._recent: Recent[bytes, str] = Recent(capacity)
 
     def __len__(self) -> int:
         return len(self._recent)
@@ -54,24 +55,20 @@ class Conversations:
         asked = self._questions(turns) or [("", prompt)]
         # A chat request is looked up by the turn before its own; a background call, by the turn that it follows.
         known = asked[:-1] if is_chat else asked
+        # Coding agents open every task with the same message about the machine, and put the task in a second one.
+        opening = [text for _, text in takewhile(lambda turn: turn[0] == "user", turns) if text] or [asked[0][1]]
         group = (
             (chat_id and _key("chat", chat_id, "").hex())
             or (previous_reply_id and self._recent.get(_key("reply", previous_reply_id, "")))
+            or (previous_reply_id and _key("reply", previous_reply_id, "").hex())
             or (known and self._recent.get(_key(*known[-1])))
-            or _key(self._mask(asked[0][1])).hex()
+            or _key(*map(self._mask, opening)).hex()
         )
         if is_chat:
-            self._remember(_key(*asked[-1]), group)
-            self._remember(_key("", asked[-1][1]), group)
+            self._recent[_key(*asked[-1])] = self._recent[_key("", asked[-1][1])] = group
         if reply_id:
-            self._remember(_key("reply", reply_id, ""), group)
+            self._recent[_key("reply", reply_id, "")] = group
         return group
-
-    def _remember(self, key: bytes, group: str) -> None:
-        self._recent[key] = group
-        self._recent.move_to_end(key)
-        if len(self._recent) > self._capacity:
-            self._recent.popitem(last=False)
 
     @staticmethod
     def _questions(turns: list[_Said]) -> list[tuple[str, str]]:

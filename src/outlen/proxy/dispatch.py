@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import math
 import time
 from dataclasses import dataclass
 
@@ -11,12 +12,15 @@ from aiohttp import web
 from outlen.backends.client import describe_failure
 from outlen.proxy.call import Call
 from outlen.proxy.gate import Gate
+from outlen.proxy.intake import decompress
 from outlen.proxy.notices import Notices
 from outlen.proxy.relay import Refusal, headers_for
-from outlen.proxy.replicas import UNAVAILABLE, Pool, Replica
+from outlen.proxy.replicas import OUTAGE_S, UNAVAILABLE, Pool, Replica
 from outlen.proxy.usage import with_usage
 
 BROKEN = (aiohttp.ClientError, TimeoutError)
+NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_UNAVAILABLE_PAUSE_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,6 @@ class Outgoing:
     request: web.BaseRequest
     call: Call
     path: str
-    body: bytes
 
 
 @dataclass(frozen=True)
@@ -36,57 +39,127 @@ class Answer:
 
 
 async def dispatch(gate: Gate, outgoing: Outgoing, notices: Notices) -> Answer:
-    pool, why = gate.pool, ""
-    # One try more than there are replicas, since a retry can land on the same one just after it has come back.
-    for tries_left in reversed(range(len(pool.replicas) + 1)):
-        replica = await gate.admit(outgoing.call)
-        outgoing.call.sent = time.monotonic()
-        deadline = asyncio.timeout(None)  # set only if the replica is found to hang
+    """The first answer that is not a replica's own failure, or the last failure when nothing is left to try."""
+    pool, call = gate.pool, outgoing.call
+    failed: dict[Replica, str] = {}
+    # A request may be what crashes its backend, so it is sent only once more than there are replicas.
+    breaks_left, give_up = len(pool.replicas), math.inf
+    while True:
+        replica = await gate.admit(call)
         try:
-            async with deadline:
-                replica.unanswered.add(deadline)
-                answer = await _ask(pool, replica, outgoing, notices)
+            answer = await _attempt(pool, replica, outgoing, notices)
         except BROKEN as failure:
-            why = describe_failure(failure)
-            pool.mark_down(replica, why)
-            if pool.has_other(replica):
-                continue
-            break
-        finally:
-            replica.unanswered.discard(deadline)
-        if answer.upstream.status not in UNAVAILABLE:
-            pool.mark_up(replica)
-        elif tries_left and pool.has_other(replica):
-            answer.upstream.close()
-            pool.mark_down(replica, f"it answers HTTP {answer.upstream.status}")
+            give_up = min(give_up, time.monotonic() + OUTAGE_S)
+            pool.mark_down(replica, why := describe_failure(failure))
+            breaks_left -= not isinstance(failure, NOT_SENT) or time.monotonic() > give_up
+            if breaks_left < 0 or not (pool.in_outage() or any(each.alive for each in pool.replicas)):
+                raise unreachable(replica, why) from None
             continue
-        return answer
-    raise unreachable(replica, why)
+        except _Silent:
+            failed[replica] = "no answer"
+            call.avoid.add(replica)
+            if not pool.untried(call):
+                raise _timed_out(replica, notices) from None
+            continue
+        status = answer.upstream.status
+        if status not in UNAVAILABLE:
+            pool.mark_up(replica)
+            replica.unavailable = None
+        # After a restart of outlen, only the replicas know which of them holds a response.
+        if status < 500 and not (status in (400, 404) and call.previous_response_id and not call.pinned):
+            if status < 400:
+                pool.served(replica, failed)
+            return answer
+        give_up = min(give_up, time.monotonic() + OUTAGE_S)
+        call.avoid.add(replica)
+        if status >= 500:
+            failed[replica] = f"HTTP {status}"
+        try:
+            if not (pool.untried(call) or (time.monotonic() < give_up and await _will_pass(pool, answer))):
+                return answer
+        except BaseException:
+            answer.upstream.close()
+            raise
+        answer.upstream.close()
+
+
+async def _will_pass(pool: Pool, answer: Answer) -> bool:
+    """Whether an error means a short outage. "Busy" does not: it is for the client to hear, and to slow down."""
+    replica, status, now = answer.replica, answer.upstream.status, time.monotonic()
+    if pool.stall_s is None or status not in UNAVAILABLE or b"busy" in answer.first.lower():
+        return False
+    await pool.probe(replica)
+    if not replica.alive:
+        return pool.in_outage()
+    # Some servers list their models while they load one, so the probe passes and only the 503s tell.
+    since = replica.unavailable[0] if replica.unavailable and now - replica.unavailable[1] < OUTAGE_S else now
+    replica.unavailable = since, now
+    if status != 503 or now - since > OUTAGE_S:
+        return False
+    await asyncio.sleep(_UNAVAILABLE_PAUSE_S)
+    return True
+
+
+async def dispatch_remote(pool: Pool, replica: Replica, outgoing: Outgoing, notices: Notices) -> Answer:
+    """A cloud model needs no slot, and its failures say nothing about the replica that passes it on."""
+    try:
+        return await _attempt(pool, replica, outgoing, notices)
+    except BROKEN as failure:
+        raise unreachable(replica, describe_failure(failure)) from None
+    except _Silent:
+        raise _timed_out(replica, notices) from None
 
 
 def unreachable(replica: Replica, why: str) -> Refusal:
     return Refusal(502, "backend_unreachable", f"outlen got no answer from {replica.url}: {why}. Is it running?")
 
 
+def _timed_out(replica: Replica, notices: Notices) -> Refusal:
+    message = f"{replica.url} did not begin an answer in three times --stall-timeout, so the request was cut off."
+    notices.warn("silent", message)
+    return Refusal(504, "backend_timeout", message)
+
+
+class _Silent(Exception):
+    """The replica is alive, but this request hangs."""
+
+
+async def _attempt(pool: Pool, replica: Replica, outgoing: Outgoing, notices: Notices) -> Answer:
+    call = outgoing.call
+    call.sent, call.behind_s = time.monotonic(), 0.0
+    deadline = asyncio.timeout_at(pool.first_byte_by(call))  # brought forward if the whole replica is found to hang
+    try:
+        async with deadline:
+            replica.unanswered[deadline] = call
+            return await _ask(pool, replica, outgoing, notices)
+    except TimeoutError:
+        if deadline.expired() and replica.alive:
+            raise _Silent from None
+        raise
+    finally:
+        replica.unanswered.pop(deadline, None)
+
+
 async def _ask(pool: Pool, replica: Replica, outgoing: Outgoing, notices: Notices) -> Answer:
     call, counted = outgoing.call, None
-    if call.request and call.protocol.dialect == "openai" and replica.wants_usage:
-        counted = with_usage(outgoing.body, call.request)
-    upstream = await _post(pool, replica, outgoing, counted or outgoing.body)
+    if call.streamed and call.protocol.dialect == "openai" and replica.wants_usage:
+        counted = with_usage(decompress(call.body, call.encoding))
+    upstream = await _post(pool, replica, outgoing, counted or call.body)
     suspect = counted is not None and upstream.status in (400, 422)
+    held = suspect or upstream.status >= 500 or len(pool.replicas) > 1
     first = b""
     try:
         # Some servers send headers at once. Holding them until the first chunk keeps a retry possible.
-        while (suspect or len(pool.replicas) > 1) and not first and not upstream.content.at_eof():
+        while held and not first and not upstream.content.at_eof():
             first = (await upstream.content.readchunk())[0]
     except BaseException:
         upstream.close()
         raise
     if suspect and (b"stream_options" in first or b"include_usage" in first):
         upstream.close()
-        upstream = await _post(pool, replica, outgoing, outgoing.body)
+        upstream = await _post(pool, replica, outgoing, call.body)
         if upstream.ok:
-            replica.takes_usage = False
+            replica.wants_usage = False
             notices.warn("usage", f"{replica.url} refuses include_usage, so its streamed counts are estimates.")
         return Answer(replica, upstream)
     return Answer(replica, upstream, first, added_usage=counted is not None)
@@ -96,6 +169,8 @@ async def _post(pool: Pool, replica: Replica, outgoing: Outgoing, body: bytes) -
     headers = headers_for(outgoing.request, replica)
     headers["Accept-Encoding"] = "identity"  # a compressed reply could be neither read nor filtered
     headers["Content-Length"] = str(len(body))
+    if body is not outgoing.call.body:
+        headers.popall("Content-Encoding", None)
 
     async def send(session: aiohttp.ClientSession) -> aiohttp.ClientResponse:
         # aiohttp writes a file in pieces, and bytes all at once, which would stall every other stream.

@@ -1,35 +1,42 @@
 """The proxy: what happens to each request. Recording and serving differ only in their `Gate`."""
 
 import asyncio
+import re
+import time
 from collections.abc import Sequence
 from typing import Any
 
-import aiohttp
 from aiohttp import web
 
 from outlen.backends.client import describe_failure
-from outlen.common.jsontext import TooDeep, loads
+from outlen.proxy.access import Access
 from outlen.proxy.call import Call
-from outlen.proxy.conversations import CHAT_ID_HEADER
-from outlen.proxy.dispatch import BROKEN, Answer, Outgoing, dispatch, unreachable
+from outlen.proxy.dispatch import BROKEN, NOT_SENT, Answer, Outgoing, dispatch, dispatch_remote, unreachable
 from outlen.proxy.gate import Gate
 from outlen.proxy.guard import HostGuard, refusal
-from outlen.proxy.notices import Notices
+from outlen.proxy.intake import make_call
+from outlen.proxy.notices import Notices, SlowRoutes
 from outlen.proxy.recorder import Recorder, safe_error
-from outlen.proxy.relay import Refusal, headers_for, invite_body, read_body, relay, relay_websocket
+from outlen.proxy.relay import Refusal, Uploads, headers_for, invite_body, relay, relay_websocket
 from outlen.proxy.replicas import Replica
 from outlen.request.protocols import Protocol, protocol_for
 
-_CREDENTIALS = ("Authorization", "X-Api-Key", "Api-Key", "Cookie")
+_RESPONSE_ROUTE = re.compile(r"/responses/([^/]+)")
 
 
 class Proxy:
     def __init__(self, gate: Gate, guard: HostGuard, notices: Notices, recorder: Recorder | None) -> None:
         self._gate, self._pool, self._guard = gate, gate.pool, guard
         self._notices, self._recorder = notices, recorder
-        self.draining = False
+        self._uploads, self._access, self._slow = Uploads(gate.check_room), Access(gate.pool), SlowRoutes(notices)
+        self._draining = False
         self.ended = {"ok": 0, "error": 0, "cancelled": 0}  # generation requests
         self.in_flight: set[asyncio.Task[Any]] = set()
+
+    def drain(self) -> None:
+        """Take no new request."""
+        self._draining = True
+        self._uploads.hurry()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         task = asyncio.current_task()
@@ -39,7 +46,9 @@ class Proxy:
             return await self._route(request)
         except Refusal as refused:
             response = refused.response(request.path)
-            if self.draining or refused.status == 413:
+            if refused.code not in ("host_not_allowed", "bad_path"):
+                response = await self._access.let_page_read(request, response, _path(request))
+            if self._draining or refused.status in (408, 413):
                 response.force_close()
             return response
         except ConnectionError:
@@ -53,26 +62,36 @@ class Proxy:
         if not self._guard.allows(host, own[0]):
             self._notices.warn("host", f"Refused a request. {refusal(host)}")
             raise Refusal(403, "host_not_allowed", refusal(host))
-        if self.draining:
-            raise Refusal(503, "shutting_down", "outlen is shutting down. Try again shortly.", retry_after_s=5)
-        # Of `GET http://elsewhere/x`, only the path counts.
-        path = request.raw_path if request.raw_path.startswith("/") else request.rel_url.raw_path_qs
+        path = _path(request)
         if request.method == "CONNECT" or not path.startswith("/") or ".." in request.path.split("/"):
             raise Refusal(400, "bad_path", "outlen forwards only plain paths, and only to its backend.")
+        if self._draining:
+            raise Refusal(503, "shutting_down", "outlen is shutting down. Try again shortly.", retry_after_s=5)
         match self._gate.own_route(request):
             case web.Response() as response:
                 return response
             case (replica, inner_path):
-                return await self._pass(request, [replica], inner_path)
+                return await self._pass(request, inner_path, [replica])
+            case handler if callable(handler):
+                return await handler(request)
         protocol = protocol_for(request.path) if request.method == "POST" else None
-        if protocol is None or not (protocol.recorded or self._gate.queues):
-            return await self._pass(request, self._pool.usable(), path)
-        return await self._generate(request, protocol, path)
+        if protocol and (protocol.recorded or self._gate.queues):
+            return await self._generate(request, protocol, path)
+        began = time.monotonic()
+        passed = await self._pass(request, path)
+        if request.method == "POST" and passed.status == 200 and not protocol:
+            self._slow.took(path, time.monotonic() - began)
+        return passed
 
     async def _pass(
-        self, request: web.BaseRequest, replicas: Sequence[Replica], path: str, body: bytes | None = None
+        self, request: web.BaseRequest, path: str, replicas: Sequence[Replica] = (), body: bytes | None = None
     ) -> web.StreamResponse:
         """A route that generates nothing: no queue, no trace and no limit on size."""
+        replicas = replicas or self._pool.usable() or self._pool.replicas
+        stored = _RESPONSE_ROUTE.search(request.path) if len(self._pool.replicas) > 1 else None
+        if stored and len(replicas) > 1:  # any replica may hold it; the one known to is asked first
+            replicas = sorted(self._pool.replicas, key=lambda each: each is not self._pool.responses.get(stored[1]))
+            body = await self._uploads.read(request) or None
         streamed = body is None and request.body_exists
         session = self._pool.fresh_session if request.body_exists else self._pool.session
         if streamed:
@@ -85,48 +104,71 @@ class Proxy:
                     request.method,
                     replica.target(path),
                     headers=headers_for(request, replica),
-                    data=request.content.iter_any() if streamed else body,
+                    data=self._uploads.chunks(request) if streamed else body,
                     allow_redirects=False,
                 )
             except BROKEN as failure:
+                if isinstance(failure.__cause__, Refusal):  # it was the upload that stood still
+                    raise failure.__cause__ from None
                 why = describe_failure(failure)
                 # Once it has been sent, a request such as a delete must not go to another replica.
-                if not isinstance(failure, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                if not isinstance(failure, NOT_SENT):
                     break
                 self._pool.mark_down(replica, why)
             else:
                 async with upstream:
+                    if stored and upstream.status == 404 and replica is not replicas[-1]:
+                        continue
                     replica.notice(upstream.headers)
+                    self._access.saw(request, upstream)
                     return (await relay(request, upstream))[0]
         raise unreachable(replica, why)
 
     async def _generate(self, request: web.BaseRequest, protocol: Protocol, path: str) -> web.StreamResponse:
-        raw = await read_body(request)
-        parsed = _parse(raw)
-        if parsed is not None and protocol.dialect == "ollama" and not parsed.get(protocol.prompt_field):
-            return await self._pass(request, self._pool.usable(), path, raw)  # loads or unloads a model
-        call = Call(protocol, parsed, len(raw), request.headers.get(CHAT_ID_HEADER), _secrets(request))
+        pool, raw = self._pool, await self._uploads.read(request)
+        call = make_call(request, protocol, raw, {replica.server for replica in pool.replicas})
+        if call is None:
+            return await self._pass(request, path, body=raw)
+        call.pinned = pool.responses.get(call.previous_response_id or "")
+        remote = next((replica for replica in pool.usable() if replica.is_remote(call.llm)), None)
+        outgoing = Outgoing(request, call, path)
         try:
-            answer = await dispatch(self._gate, Outgoing(request, call, path, raw), self._notices)
-            return await self._deliver(request, call, answer)
+            if remote:
+                answer = await dispatch_remote(pool, remote, outgoing, self._notices)
+            else:
+                answer = await dispatch(self._gate, outgoing, self._notices)
+            return await self._deliver(request, call, answer, queued=not remote)
         except Refusal as refused:
             call.finish(error=f"HTTP {refused.status}: {refused}")
             raise
         finally:
             call.finish(cancelled=True)
             self.ended[call.reply.status] += 1
-            self._gate.leave(call)
-            self._record(request, call)
+            if not remote:
+                self._gate.leave(call)
+            self._record(call)
 
-    async def _deliver(self, request: web.BaseRequest, call: Call, answer: Answer) -> web.StreamResponse:
-        replica, deadline = answer.replica, asyncio.timeout(None)  # set only if the answer stalls
+    async def _deliver(self, request: web.BaseRequest, call: Call, answer: Answer, queued: bool) -> web.StreamResponse:
+        replica, deadline = answer.replica, asyncio.timeout_at(self._pool.first_byte_by(call))
+        kept = call.protocol.dialect in ("responses", "lmstudio") and len(self._pool.replicas) > 1
+
+        def watch(chunk: bytes) -> None:
+            if call.heard is None and not deadline.expired():
+                deadline.reschedule(None)  # from here on, it is set only if the answer stalls
+            if call.feed(chunk) and queued:
+                self._gate.began(call)
+            if kept and call.reply_id:  # a client may cancel a response while it streams
+                self._pool.responses[call.reply_id] = replica
+
         try:
             # Leaving early closes the connection, which stops the generation.
             async with answer.upstream as upstream, deadline:
                 replica.answering[deadline] = call
                 call.answered(upstream.status)
+                self._access.saw(request, upstream)
+                self._access.judged(call)
                 response, broken = await relay(
-                    request, upstream, first=answer.first, watch=call.feed, hide_usage=answer.added_usage
+                    request, upstream, first=answer.first, watch=watch, hide_usage=answer.added_usage
                 )
         except TimeoutError:
             self._notices.warn("stall", f"An answer from {replica.url} stalled, and was cut off to free its slot.")
@@ -136,36 +178,31 @@ class Proxy:
             raise ConnectionResetError from None
         finally:
             replica.answering.pop(deadline, None)
-        if broken:
+            replica.ended(call)
+        if broken and queued:
             self._pool.mark_down(replica, "it broke off an answer")
         call.finish(error="the connection to the backend broke" if broken else None)
+        if kept and call.reply_id:
+            self._pool.responses[call.reply_id] = replica
         return response
 
-    def _record(self, request: web.BaseRequest, call: Call) -> None:
+    def _record(self, call: Call) -> None:
         if not call.protocol.recorded:
             return
-        status, error = call.http_status, call.reply.error
-        if status == 200 and error:
+        if call.http_status == 200 and (error := call.reply.error):
             self._notices.warn("reply", f"A reply on {call.protocol.path} has no length: {safe_error(call, error)}.")
-        # A web page that the backend turned away must not get to write to the trace file.
-        if self._recorder is None or not call.reply.generated or (status == 403 and "Origin" in request.headers):
+        if self._recorder is None or not call.reply.generated:
             return
-        if call.request is None:
-            self._notices.warn("request", f"A request to {call.protocol.path} is not a JSON object: it has no trace.")
+        # Whoever the backend turns away must not get to write to the trace file, and any web page can send a request.
+        accepted = self._access.accepts(call)
+        if accepted is False or (accepted is None and "Origin" in call.headers):
+            return
+        if call.readable:
+            self._recorder.add(call, {replica.server for replica in self._pool.replicas}, with_text=bool(accepted))
         else:
-            self._recorder.add(call)
+            self._notices.warn("request", f"A request to {call.protocol.path} is not a JSON object: it has no trace.")
 
 
-def _parse(raw: bytes) -> dict[str, Any] | None:
-    try:
-        parsed = loads(raw)
-    except TooDeep as error:
-        raise Refusal(400, "request_too_deep", f"The request is {error}, which is more than outlen takes.") from None
-    except ValueError:
-        return None
-    return parsed if isinstance(parsed, dict) else None
-
-
-def _secrets(request: web.BaseRequest) -> tuple[str, ...]:
-    values = [request.headers.get(name, "").rpartition(" ")[2] for name in _CREDENTIALS]
-    return tuple(value for value in (*values, *request.query.values()) if len(value) >= 8)
+def _path(request: web.BaseRequest) -> str:
+    """Of `GET http://elsewhere/x`, only the path counts."""
+    return request.raw_path if request.raw_path.startswith("/") else request.rel_url.raw_path_qs

@@ -4,7 +4,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from outlen.proxy.recent import Recent
+
 QUIET_S = 60
+SLOW_S = 2.0
+SLOW_TIMES = 3
+_SLOW_BY_NATURE = ("/api/pull", "/api/push", "/api/create", "/api/blobs/", "/models/load")
 
 
 class Notices:
@@ -27,3 +32,22 @@ class Notices:
         self._topics[topic] = time.monotonic() + QUIET_S, 0
         with suppress(OSError, SystemExit):
             self._warn(message + (f" ({missed} more like this since the last report.)" if missed else ""))
+
+
+class SlowRoutes:
+    """A route that keeps taking long may generate text in a form that outlen does not know."""
+
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._times: Recent[str, int] = Recent(1024)
+
+    def took(self, raw_path: str, seconds: float) -> None:
+        path = raw_path.partition("?")[0][:200]
+        if seconds < SLOW_S or any(name in path for name in _SLOW_BY_NATURE):
+            return
+        self._times[path] = self._times.get(path, 0) + 1
+        if self._times[path] == SLOW_TIMES:
+            self._notices.note(
+                f"Warning: POST {path!a} keeps taking over {SLOW_S:g} s. outlen does not know that route, so its "
+                "requests are neither queued nor traced."
+            )

@@ -3,8 +3,9 @@
 import queue
 import re
 import threading
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -12,21 +13,30 @@ import msgspec
 from outlen.backends.replies import make_trace
 from outlen.errors import OutlenError
 from outlen.proxy.call import Call
-from outlen.proxy.conversations import Conversations
+from outlen.proxy.conversations import CHAT_ID_HEADER, Conversations
+from outlen.proxy.intake import decode
 from outlen.proxy.notices import Notices
-from outlen.request.parser import parse
-from outlen.request.protocols import RESPONSES
+from outlen.request.protocols import Server, read_request
+from outlen.request.record import Request, Turn
 from outlen.traces.prune import prune
 from outlen.traces.record import Trace
-from outlen.traces.redact import redact
+from outlen.traces.redact import Redactor, redact
 from outlen.traces.report import plural
 from outlen.traces.select import GENERAL
 from outlen.traces.store import TraceWriter, default_file, domain_files
 
 MAX_BACKLOG_BYTES = 256 * 2**20
 FLUSH_S = 30
+_WITHOUT_TEXT = Request((Turn("user", "[not stored]"),))
 _CALL_BYTES = 4096  # what a waiting call holds beside its request, roughly
 _INLINE_FILE = re.compile(r"data:[\w.+-]{1,64}/[\w.+-]{1,128}(?:;[\w=.+-]{1,64}){0,4};base64,[A-Za-z0-9+/_=-]+")
+
+
+@dataclass(frozen=True)
+class _Job:
+    call: Call
+    servers: Collection[Server | None]
+    with_text: bool
 
 
 class Recorder:
@@ -37,12 +47,13 @@ class Recorder:
     ) -> None:
         self._writer = TraceWriter(path)
         self.path = self._writer.path
-        self._notices, self._domain, self._masked, self._retain_s = notices, domain, masked, retain_s
+        self._notices, self._domain, self._retain_s = notices, domain, retain_s
         # A domain's own file stands for the domain, whose imported prompts are as private as the recorded ones.
         name = domain or GENERAL
         self.retained_domain = name if self.path == default_file(name).absolute() else None
-        self._conversations = Conversations(redact if masked else str)
-        self._waiting: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._mask: Callable[[str], str] = Redactor() if masked else str
+        self._conversations = Conversations(self._clean)
+        self._waiting: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         # Each has one writer (the loop, then the thread), so neither needs a lock.
         self._bytes_in = self._bytes_out = 0
         self._offered = 0
@@ -66,52 +77,55 @@ class Recorder:
             self._writer.close()
         self.lost = self._offered - self.written
 
-    def add(self, call: Call) -> None:
+    def add(self, call: Call, servers: Collection[Server | None], *, with_text: bool) -> None:
+        """`with_text` is False for a client that the backend has not yet been seen to accept."""
+        call.forget_text()
         self._offered += 1
         if self._bytes_in - self._bytes_out > MAX_BACKLOG_BYTES:
             self._lose(f"Writing to {self.path} cannot keep up")
             return
         self._bytes_in += call.size + _CALL_BYTES
         call.reply = replace(call.reply, text="")
-        self._waiting.put(call)
+        self._waiting.put(_Job(call, servers, with_text))
 
     def _write_all(self) -> None:
-        while (call := self._waiting.get()) is not None:
+        while (job := self._waiting.get()) is not None:
             try:
-                self._writer.write(self._trace(call))
+                self._writer.write(self._trace(job))
                 self.written += 1
             except OSError as error:
                 self._lose(f"Could not write to {self.path} ({error.strerror})")
             except Exception as error:  # its message could quote a prompt
                 self._lose(f"Could not make a trace ({type(error).__name__})")
-            self._bytes_out += call.size + _CALL_BYTES
-            del call  # a large request is not kept until the next one comes
+            self._bytes_out += job.call.size + _CALL_BYTES
+            del job  # a large request is not kept until the next one comes
 
     def _lose(self, why: str) -> None:
         self.lost += 1
         self._notices.warn("lost", f"{why}, so a trace is lost. Requests are still served.")
 
-    def _trace(self, call: Call) -> Trace:
-        request, reply = call.request or {}, call.reply
-        chained = call.protocol is RESPONSES
-        previous = request.get("previous_response_id")
+    def _trace(self, job: _Job) -> Trace:
+        call, body = job.call, decode(job.call) or {}
+        request = read_request(call.protocol, body, job.servers) if job.with_text else _WITHOUT_TEXT
         group = self._conversations.group(
-            parse(request),
-            chat_id=call.chat_id,
-            reply_id=reply.id if chained else None,
-            previous_reply_id=previous if chained and isinstance(previous, str) else None,
+            request,
+            chat_id=call.headers.get(CHAT_ID_HEADER),
+            reply_id=call.reply.id if call.protocol.dialect in ("responses", "lmstudio") else None,
+            previous_reply_id=call.previous_response_id,
         )
         trace = make_trace(
             call.protocol,
-            request,
-            reply,
+            body,
+            call.reply,
+            request=request,
+            held_ms=None if call.queued_s is None else call.queued_s * 1000,
+            behind_ms=call.behind_s * 1000,
             time=call.arrival,
             origin="live",
             domain=self._domain,
             group=group,
             latency_ms=call.ended and (call.ended - call.arrived) * 1000,
             ttft_ms=call.first_output and (call.first_output - call.arrived) * 1000,
-            queue_ms=reply.queue_ms if call.queued_s is None else call.queued_s * 1000 + (reply.queue_ms or 0),
             extra=call.notes or None,
         )
         return msgspec.structs.replace(
@@ -122,8 +136,7 @@ class Recorder:
         )
 
     def _clean(self, text: str) -> str:
-        text = _INLINE_FILE.sub("[file]", text)
-        return redact(text) if self._masked else text
+        return self._mask(_INLINE_FILE.sub("[file]", text))
 
     def _keep_pruning(self, age_s: float) -> None:
         while not self._stopping.wait(min(max(age_s / 10, 1), 3600)):
@@ -143,8 +156,6 @@ class Recorder:
 
 def safe_error(call: Call, error: str) -> str:
     """A backend's error message, without the credentials or the file that it may quote."""
-    if call.http_status in (401, 403):
-        return f"HTTP {call.http_status}"
     for secret in call.secrets:
         error = error.replace(secret, "[key]")
     return redact(_INLINE_FILE.sub("[file]", error))

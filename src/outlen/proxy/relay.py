@@ -1,6 +1,7 @@
 """Moving bytes between a client and a backend, unchanged and as they come."""
 
 import asyncio
+import io
 from collections.abc import AsyncIterator, Callable
 
 import aiohttp
@@ -12,6 +13,9 @@ from outlen.proxy.replicas import Replica
 from outlen.proxy.usage import UsageHider
 
 MAX_REQUEST_BYTES = MAX_RECORD
+UPLOAD_IDLE_S = 30.0
+_STOPPING_IDLE_S = 2.0
+_SMALL_BYTES = 64 * 1024
 _HOP_BY_HOP = frozenset(
     ("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te", "trailer")
 ) | {"transfer-encoding", "upgrade", "host", "expect"}
@@ -52,16 +56,63 @@ def invite_body(request: web.BaseRequest) -> None:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
-async def read_body(request: web.BaseRequest) -> bytes:
-    body = bytearray()
-    if (request.content_length or 0) <= MAX_REQUEST_BYTES:
+class Uploads:
+    """The request bodies that are on their way in."""
+
+    def __init__(self, check_room: Callable[[int], None] = lambda size: None) -> None:
+        self._check_room = check_room
+        self._idle_s = UPLOAD_IDLE_S
+        self._waits: set[asyncio.Timeout] = set()
+        self._held = 0  # bytes
+
+    def hurry(self) -> None:
+        """When outlen is stopping, an upload that moves may finish, but one that stands still must not hold it up."""
+        self._idle_s = _STOPPING_IDLE_S
+        for wait in self._waits:
+            if not wait.expired():
+                wait.reschedule(asyncio.get_running_loop().time() + self._idle_s)
+
+    async def chunks(self, request: web.BaseRequest) -> AsyncIterator[bytes]:
+        while not request.content.at_eof():
+            wait = asyncio.timeout(self._idle_s)
+            try:
+                async with wait:
+                    self._waits.add(wait)
+                    chunk = await request.content.readany()
+            except TimeoutError:
+                raise Refusal(408, "request_timeout", "The rest of the request did not come. Send it again.") from None
+            finally:
+                self._waits.discard(wait)
+            yield chunk
+
+    async def read(self, request: web.BaseRequest) -> bytes:
+        """The whole body. Large ones count against the queue's limit while they come in, or a burst would pass it."""
+        declared, body = request.content_length or 0, io.BytesIO()
+        self._check(declared, 0)
         invite_body(request)
-        while len(body) <= MAX_REQUEST_BYTES:
-            if not (chunk := await request.content.readany()):
-                return bytes(body)
-            body += chunk
+        try:
+            async for chunk in self.chunks(request):
+                self._held += body.write(chunk)
+                self._check(max(declared, body.tell()), body.tell())
+        finally:
+            self._held -= body.tell()
+        return body.getvalue()
+
+    def _check(self, size: int, received: int) -> None:
+        if size > MAX_REQUEST_BYTES:
+            raise too_large()
+        if size > _SMALL_BYTES:
+            self._check_room(self._held + size - received)
+
+
+def too_large() -> Refusal:
     limit = MAX_REQUEST_BYTES // 2**20
-    raise Refusal(413, "request_too_large", f"outlen takes generation requests of up to {limit} MiB. Send less.")
+    return Refusal(413, "request_too_large", f"outlen takes generation requests of up to {limit} MiB. Send less.")
+
+
+async def read_body(request: web.BaseRequest) -> bytes:
+    """For one of the proxy's own routes."""
+    return await Uploads().read(request)
 
 
 async def chunks_of(upstream: aiohttp.ClientResponse, first: bytes = b"") -> AsyncIterator[bytes]:

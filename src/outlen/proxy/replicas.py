@@ -1,68 +1,90 @@
 """The backends behind the proxy: reaching them, and knowing which are alive."""
 
 import asyncio
+import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import aiohttp
 from yarl import URL
 
 from outlen.backends.address import parse_address
-from outlen.backends.client import CONNECT_TIMEOUT_S, describe_failure, json_object, read_some
+from outlen.backends.client import CONNECT_TIMEOUT_S, USER_AGENT, describe_failure, json_object, read_some
 from outlen.errors import UsageError
 from outlen.proxy.call import Call
 from outlen.proxy.notices import Notices
-from outlen.request.llm_names import served_name
+from outlen.proxy.probe import Facts
+from outlen.proxy.recent import Recent
 
 PROBE_EVERY_S = 2.0
+PROBE_DOWN_EVERY_S = 0.25  # requests may be waiting for it
 PROBE_TIMEOUT_S = 5.0
 SILENT_PROBES = 3  # one slow answer from a machine under load does not make it dead
+OUTAGE_S = 30.0  # how long requests wait when no replica is alive: enough for a restart and a model's load
+FAILURES_TO_EJECT = 3
+EJECT_S = 30.0
+FIRST_BYTE_STALLS = 3  # a load, a prefill and all of an answer that is not streamed come before the first byte
 UNAVAILABLE = (502, 503, 504)
 MAX_HEADER_BYTES = 64 * 1024
+_REMEMBERED_RESPONSES = 50_000
 
 
 @dataclass(eq=False)
-class Replica:
+class Replica(Facts):
     url: str  # safe to print
     login: str | None = field(default=None, repr=False)  # from a user:password@ in --backend
-    up: bool = True
-    server: str | None = None  # "ollama", "llama.cpp" or "other", once it has answered
-    takes_usage: bool = True  # until it refuses `stream_options`
+    alive: bool = True  # as far as probes and connections tell
+    failures: int = 0  # requests in a row that it failed and another replica served
+    ejected_until: float = -math.inf
+    unavailable: tuple[float, float] | None = None  # the first and the latest of its 503s in a row
+    wants_usage: bool = True  # whether to add `include_usage` to streams
     active: int = 0
     started: float = 0.0  # when it was last given a request
     loaded: set[str] = field(default_factory=set)  # the LLMs that it can serve without a load
     loads: int = 0  # how many we have caused
     loading: int = 0  # active requests that began with one
-    unanswered: set[asyncio.Timeout] = field(default_factory=set)  # requests that can still go elsewhere
+    unanswered: dict[asyncio.Timeout, Call] = field(default_factory=dict)  # requests that can still go elsewhere
     answering: dict[asyncio.Timeout, Call] = field(default_factory=dict)  # and those that cannot
-
-    def target(self, raw_path: str) -> URL:
-        """`raw_path` starts with a slash, so nothing in it can name another host."""
-        return URL(self._base + raw_path, encoded=True)
 
     def __post_init__(self) -> None:
         self._base = str(URL(self.url)).rstrip("/")
 
     @property
-    def wants_usage(self) -> bool:
-        # llama-server always counts in `timings`, and asking for usage would move those into the hidden chunk.
-        return self.takes_usage and self.server != "llama.cpp"
+    def up(self) -> bool:
+        return self.alive and time.monotonic() >= self.ejected_until
+
+    @property
+    def own_headers(self) -> dict[str, str]:
+        """For the requests that outlen makes itself."""
+        return {"User-Agent": USER_AGENT} | ({"Authorization": self.login} if self.login else {})
+
+    def target(self, raw_path: str) -> URL:
+        """`raw_path` starts with a slash, so nothing in it can name another host."""
+        return URL(self._base + raw_path, encoded=True)
 
     def notice(self, headers: Mapping[str, str]) -> None:
+        # llama-server always counts in `timings`, and asking for usage would move those into the hidden chunk.
         if headers.get("Server", "").startswith("llama.cpp"):
-            self.server = "llama.cpp"
+            self.wants_usage = False
 
     def cut_stalled(self, silent_s: float) -> None:
-        """End the answers that began and then stood still. Before its first byte, an answer may take any time."""
+        """End the answers that began and then stood still."""
         for deadline, call in self.answering.items():
             if call.heard is not None and time.monotonic() - call.heard > silent_s and not deadline.expired():
                 deadline.reschedule(0)
 
+    def ended(self, call: Call) -> None:
+        """Calls that were sent after this one may have been waiting for it until now."""
+        for other in (*self.unanswered.values(), *self.answering.values()):
+            if call.sent and other.sent and other.sent > call.sent:
+                other.behind_s = time.monotonic() - other.sent
+
     def needs_load(self, llm: str) -> bool:
-        """llama-server answers to any name with its one model. Of any other server, assume that it swaps."""
-        return self.server != "llama.cpp" and bool(llm) and llm not in self.loaded
+        return self.swaps and bool(llm) and llm not in self.loaded
 
 
 def parse_replicas(backends: Sequence[str]) -> list[Replica]:
@@ -100,6 +122,10 @@ def _backend_session(*, reuse: bool) -> aiohttp.ClientSession:
     )
 
 
+class _Unavailable(Exception):
+    pass
+
+
 class Pool:
     """Make it inside the event loop."""
 
@@ -107,51 +133,102 @@ class Pool:
         self.replicas, self._notices = replicas, notices
         self.session = _backend_session(reuse=True)
         self.fresh_session = _backend_session(reuse=False)  # for a request that could not be sent twice
+        self.responses: Recent[str, Replica] = Recent(_REMEMBERED_RESPONSES)  # which replica holds each
+        self.stall_s: float | None = None  # None where nothing watches, and so no slot can be lost
+        self._outage_until = -math.inf
+        self._identified: set[Replica] = set()  # since they were last down
+        self._went_down = {replica: asyncio.Event() for replica in replicas}
 
     async def close(self) -> None:
         await self.session.close()
         await self.fresh_session.close()
 
-    def usable(self) -> Sequence[Replica]:
-        """With none alive, try them all: clients get a prompt error, or an answer as soon as one is back."""
-        return [replica for replica in self.replicas if replica.up] or self.replicas
+    def usable(self, call: Call | None = None) -> Sequence[Replica]:
+        """Where a call may go now. Nowhere during a short outage; after it, anywhere, so as to fail promptly."""
+        if call and call.pinned and call.pinned.alive:
+            return [call.pinned]
+        found = [each for each in self.replicas if each.up] or [each for each in self.replicas if each.alive]
+        if call and call.avoid:
+            found = [each for each in found if each not in call.avoid] or found
+        return found or ([] if self.in_outage() else self.replicas)
 
-    def has_other(self, replica: Replica) -> bool:
-        return any(other.up and other is not replica for other in self.replicas)
+    def in_outage(self) -> bool:
+        """Whether no replica is alive, and that is recent enough to wait out."""
+        waits = self.stall_s is not None and time.monotonic() < self._outage_until
+        return waits and not any(each.alive for each in self.replicas)
 
-    def mark_down(self, replica: Replica, why: str) -> None:
-        if replica.up:
-            replica.up, replica.loaded = False, set()
-            self._notices.warn(f"down {replica.url}", f"The backend {replica.url} is down: {why}.")
+    def untried(self, call: Call) -> bool:
+        """Whether there is a replica left on which the call has not failed."""
+        return any(each.alive and each not in call.avoid for each in self.usable(call))
+
+    def first_byte_by(self, call: Call) -> float | None:
+        """On the event loop's clock."""
+        if self.stall_s is None or call.sent is None:
+            return None
+        return asyncio.get_running_loop().time() + call.sent - time.monotonic() + FIRST_BYTE_STALLS * self.stall_s
+
+    def mark_down(self, replica: Replica, why: str, *, starting: bool = False) -> None:
+        if not replica.alive:
+            return
+        replica.alive, replica.resident, replica.loaded = False, None, set()
+        if replica.server or starting:  # an address that has never answered is more likely wrong than restarting
+            self._outage_until = time.monotonic() + OUTAGE_S
+        self._identified.discard(replica)
+        self._went_down[replica].set()
+        self._notices.warn(f"down {replica.url}", f"The backend {replica.url} is down: {why}.")
 
     def mark_up(self, replica: Replica) -> None:
-        if not replica.up:
-            replica.up = True
+        if not replica.alive:
+            replica.alive = True
             self._notices.note(f"The backend {replica.url} is back.")
+
+    def served(self, replica: Replica, failed: Mapping[Replica, str]) -> None:
+        """Only a request that one replica served counts against those that failed it: else the fault is its own."""
+        replica.failures = 0
+        for other, why in failed.items():
+            other.failures += other is not replica
+            if other.failures >= FAILURES_TO_EJECT and other.up:
+                other.ejected_until = time.monotonic() + EJECT_S
+                message = f"The backend {other.url} fails requests that others serve ({why}), so it is left out"
+                self._notices.warn(f"eject {other.url}", f"{message} for {EJECT_S:g} s at a time.")
+
+    async def watch(self, stall_s: float, changed: Callable[[], None]) -> None:
+        """Probe the replicas and cut off what hangs, until cancelled. `changed` is called when `usable` may differ."""
+
+        async def watch_one(replica: Replica) -> None:
+            while True:
+                await self.check(replica)
+                replica.cut_stalled(stall_s)
+                changed()
+                self._went_down[replica].clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(PROBE_EVERY_S - PROBE_DOWN_EVERY_S if replica.alive else 0):
+                        await self._went_down[replica].wait()
+                await asyncio.sleep(PROBE_DOWN_EVERY_S)
+
+        self.stall_s = stall_s
+        await asyncio.gather(*map(watch_one, self.replicas))
 
     async def probe(self, replica: Replica, timeout_s: float = PROBE_TIMEOUT_S) -> bool:
         """Learn whether it is alive, what it is and what it has loaded. False when it does not answer in time."""
-        path = {None: "/api/version", "ollama": "/api/ps"}.get(replica.server, "/health")
+        get = partial(self._get, replica)
         settled = None if replica.loading else replica.loads
         try:
             async with asyncio.timeout(timeout_s):
-                status, answer = await self._get(replica, path)
+                if replica not in self._identified:
+                    await replica.identify(get)
+                    self._identified.add(replica)
+                await replica.refresh(get)
         except TimeoutError:
             return False
         except aiohttp.ClientError as failure:
             self.mark_down(replica, describe_failure(failure))
-            return True
-        if status in UNAVAILABLE:
-            self.mark_down(replica, f"it answers HTTP {status}")
-            return True
-        self.mark_up(replica)
-        if replica.server is None:
-            replica.server = "ollama" if "version" in answer else "other"
-            if replica.server == "ollama":
-                return await self.probe(replica, timeout_s)
-        # While a load is under way, Ollama still lists the model that it is about to evict.
-        if path == "/api/ps" and settled == replica.loads and isinstance(models := answer.get("models"), list):
-            replica.loaded = {served_name(model.get("name")) for model in models if isinstance(model, dict)}
+        except _Unavailable as failure:
+            self.mark_down(replica, f"it answers HTTP {failure}", starting=True)
+        else:
+            self.mark_up(replica)
+            if settled == replica.loads and replica.resident is not None:
+                replica.loaded = set(replica.resident)
         return True
 
     async def check(self, replica: Replica) -> None:
@@ -160,14 +237,16 @@ class Pool:
             if await self.probe(replica, PROBE_TIMEOUT_S):
                 return
         self.mark_down(replica, "it has stopped answering")
-        if self.has_other(replica):
+        if any(other.alive for other in self.replicas):
             replica.cut_stalled(SILENT_PROBES * PROBE_TIMEOUT_S)
             for deadline in replica.unanswered:
                 if not deadline.expired():
                     deadline.reschedule(0)
 
-    async def _get(self, replica: Replica, path: str) -> tuple[int, dict[str, Any]]:
-        headers = {"Authorization": replica.login} if replica.login else None
-        async with self.fresh_session.get(replica.target(path), headers=headers, allow_redirects=False) as response:
+    async def _get(self, replica: Replica, path: str) -> dict[str, Any]:
+        url, headers = replica.target(path), replica.own_headers
+        async with self.fresh_session.get(url, headers=headers, allow_redirects=False) as response:
+            if response.status in UNAVAILABLE:
+                raise _Unavailable(response.status)
             replica.notice(response.headers)
-            return response.status, json_object(response.status, await read_some(response))
+            return json_object(response.status, await read_some(response))

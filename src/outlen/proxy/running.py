@@ -22,6 +22,7 @@ from outlen.proxy.recorder import Recorder
 from outlen.proxy.replicas import MAX_HEADER_BYTES, Pool, Replica, parse_replicas
 
 DRAIN_S = 300
+IDLE_CONNECTION_S = 75  # also for half-sent headers; above the 60 s for which load balancers keep a connection
 _THIS_MACHINE = {"localhost", "127.0.0.1", "::1", "0.0.0.0", "::"}
 
 
@@ -71,6 +72,7 @@ async def _serve(
         proxy.handle,
         handler_cancellation=True,  # how a client's disconnect reaches the queue and the backend
         auto_decompress=False,
+        keepalive_timeout=IDLE_CONNECTION_S,
         access_log=None,
         logger=_quiet_logger(notices),
         max_line_size=MAX_HEADER_BYTES,
@@ -89,7 +91,7 @@ async def _serve(
         _announce(listen[0], runner.addresses, gate.pool.replicas, notices)
         await signals.get()
         # aiohttp's own shutdown stops reading from every connection, which would strand an upload.
-        proxy.draining = True
+        proxy.drain()
         stopped = asyncio.create_task(site.stop())
         await _drain(proxy, signals, notices)
         stopped.cancel()
@@ -118,7 +120,8 @@ def _announce(host: str, bound: Sequence[tuple[str, int]], replicas: Sequence[Re
             f"{host} can be reached from the network, and outlen asks for no password: anyone who can connect can use "
             "the backend. Listen on 127.0.0.1, or use a firewall. Clients that come by name need --allow-host.",
         )
-    notices.note(f"Listening on {url} for {', '.join(replica.url for replica in replicas)}. Ctrl-C stops it.")
+    behind = f" for {', '.join(replica.url for replica in replicas)}" if replicas else ""
+    notices.note(f"Listening on {url}{behind}. Ctrl-C stops it.")
 
 
 def _cannot_listen(listen: tuple[str, int], error: OSError) -> OutlenError:

@@ -11,7 +11,6 @@ from dataclasses import asdict, dataclass
 
 from aiohttp import web
 
-from outlen.common.jsontext import dumps
 from outlen.inference.model import Prediction
 from outlen.proxy.admission import Admission, Ticket
 from outlen.proxy.call import Call
@@ -22,13 +21,11 @@ from outlen.proxy.options import ServeOptions
 from outlen.proxy.predicting import Predicting
 from outlen.proxy.recorder import Recorder
 from outlen.proxy.relay import Refusal
-from outlen.proxy.replicas import PROBE_EVERY_S, Pool, Replica
+from outlen.proxy.replicas import Pool, Replica
 from outlen.proxy.snapshot import Finished, ReplicaView, RequestView, Snapshot
-from outlen.request.llm_names import served_name
-from outlen.request.parser import parse
 from outlen.request.protocols import protocol_for
-from outlen.request.shape import Shape, shape_of
-from outlen.scheduling.rates import Rates, context_tokens
+from outlen.request.shape import Shape
+from outlen.scheduling.rates import Rates
 
 _REPLICA_ROUTE = re.compile(r"/outlen/replicas/([0-9]{1,6})(/.*)")
 _TYPICAL_TOKENS = 300.0
@@ -60,14 +57,7 @@ class Scheduler(Gate):
         self._recent: deque[float] = deque(maxlen=256)  # predicted tokens
 
     async def run(self) -> None:
-        await asyncio.gather(self._predicting.run(), *map(self._watch, self.pool.replicas))
-
-    async def _watch(self, replica: Replica) -> None:
-        while True:
-            await self.pool.check(replica)
-            replica.cut_stalled(self._settings.stall_s)
-            self._admission.dispatch()
-            await asyncio.sleep(PROBE_EVERY_S)
+        await asyncio.gather(self._predicting.run(), self.pool.watch(self._settings.stall_s, self._admission.dispatch))
 
     async def admit(self, call: Call) -> Replica:
         if call in self._admitted:
@@ -146,9 +136,9 @@ class Scheduler(Gate):
         )
 
     def _assess(self, call: Call) -> _Admitted:
-        request = call.request or {}
-        asked = shape_of(parse(request))
-        prediction = self._predicting.predict(asked)
+        prediction = self._predicting.predict(call.shape)
+        call.forget_text()
+        asked = call.shape
         if prediction:
             tokens = prediction.expected_tokens
             self._recent.append(tokens)
@@ -160,11 +150,7 @@ class Scheduler(Gate):
         else:
             tokens = min(self._middle_tokens(), asked.max_tokens or math.inf)
             self._metrics.failed_predictions.inc()
-        # The definitions of tools are part of the context, and often most of it.
-        characters = (asked.context_chars or 0) + (len(dumps(request.get("tools"))) if asked.tools else 0)
-        earlier = request.get("context")  # the tokens of earlier turns, on Ollama's /api/generate
-        context = context_tokens(characters) + (len(earlier) if isinstance(earlier, list) else 0)
-        return _Admitted(Ticket(served_name(asked.llm), context, tokens, call.arrived), asked, prediction)
+        return _Admitted(Ticket(call.llm, call.context_tokens, tokens, call.arrived), asked, prediction)
 
     def _middle_tokens(self) -> float:
         known = self._admission.waiting_tokens() or self._recent

@@ -1,7 +1,6 @@
 """Asking an OpenAI-style stream for its token count, without the client seeing the difference."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -16,16 +15,15 @@ _STARTS = frozenset(text[:end] for text in _PLACEHOLDERS for end in range(1, len
 _LONGEST_START = max(map(len, _STARTS))
 
 
-def with_usage(raw: bytes, request: Mapping[str, Any]) -> bytes | None:
-    """The body with `include_usage` on and every other value as it was written, or None to leave it alone."""
-    options = request.get("stream_options")
-    if options is None:
-        options = {}
-    if request.get("stream") is not True or not isinstance(options, dict) or options.get("include_usage"):
-        return None
+def with_usage(raw: bytes) -> bytes | None:
+    """A stream's body with `include_usage` on and every other value as it was written, or None to leave it alone."""
     try:
         fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
-        return msgspec.json.encode({**fields, "stream_options": {**options, "include_usage": True}})
+        name = next((name for name in fields if name.lower() == "stream_options"), "stream_options")
+        options = msgspec.json.decode(fields.get(name, b"null"), type=dict[str, Any] | None) or {}
+        if options.get("include_usage"):
+            return None
+        return msgspec.json.encode({**fields, name: {**options, "include_usage": True}})
     except (msgspec.MsgspecError, UnicodeError):
         return None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from outlen.request.record import AnswerFormat, Tool
 
+_CAPS = ("options.num_predict", "max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 _FORMATS: dict[str, AnswerFormat] = {"json": "json", "json_object": "json", "json_schema": "schema"}
 
 
@@ -14,9 +15,14 @@ def _nested(body: Mapping[str, Any], outer: str, inner: str) -> Any:
 
 
 def token_cap(body: Mapping[str, Any]) -> int | None:
-    """The limit on generated tokens. Servers obey 50.0 as they do 50."""
-    caps = map(body.get, ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"))
-    for cap in (_nested(body, "options", "num_predict"), *caps):
+    """The limit on generated tokens, under any protocol's name for it."""
+    return first_cap(body, _CAPS)
+
+
+def first_cap(body: Mapping[str, Any], names: tuple[str, ...]) -> int | None:
+    """Servers obey 50.0 as they do 50."""
+    for name in names:
+        cap = _nested(body, *name.split(".")) if "." in name else body.get(name)
         if cap is not None and type(cap) in (int, float) and 1 <= cap < 2**31:
             return int(cap)
     return None

@@ -1,9 +1,17 @@
 """Masking e-mail addresses, phone numbers and key-like strings.
 
 Every pattern starts only at the edge of a run, or has a bounded length, so the time is linear in the text.
+This file also runs as a script, so it imports only the standard library.
 """
 
+import hashlib
 import re
+import subprocess
+import sys
+from collections import OrderedDict
+
+_IN_PROCESS_CHARS = 16_000  # no pattern takes more than a few milliseconds over this many
+_REMEMBERED_CHARS = 16_000_000
 
 _LETTER = "A-Za-z\u00c0-\u052f"  # not \w: Chinese and Japanese put no space around an address
 _LOCAL = f"{_LETTER}0-9_.%+-"
@@ -66,3 +74,38 @@ def redact(text: str) -> str:
     text = _LABELLED.sub(_labelled, text)
     text = _LONG_RUN.sub(lambda match: "[key]" if _random_looking(match[0]) else match[0], text)
     return _PHONE.sub(lambda match: match[0] if _NOT_PHONE.match(match[0]) else "[phone]", text)
+
+
+class Redactor:
+    """`redact` for a server, where each step of an agent brings the same system prompt and task again."""
+
+    def __init__(self) -> None:
+        self._done: OrderedDict[bytes, str] = OrderedDict()  # by a hash, so that nothing unmasked is kept
+        self._chars = 0
+
+    def __call__(self, text: str) -> str:
+        data = text.encode("utf-8", "replace")
+        key = hashlib.sha256(data).digest()
+        if key not in self._done:
+            self._done[key] = redact(text) if len(text) <= _IN_PROCESS_CHARS else _redact_apart(data)
+            self._chars += self._cost(self._done[key])
+        self._done.move_to_end(key)
+        masked = self._done[key]
+        while self._chars > _REMEMBERED_CHARS:
+            self._chars -= self._cost(self._done.popitem(last=False)[1])
+        return masked
+
+    @staticmethod
+    def _cost(text: str) -> int:
+        return len(text) + 1000  # which also bounds the number of short texts
+
+
+def _redact_apart(data: bytes) -> str:
+    """A pattern holds the interpreter until it is through, which would freeze every stream, even from a thread."""
+    command = [sys.executable, "-I", "-S", __file__]
+    # Its own session keeps Ctrl-C from it, so the last traces are still written.
+    return subprocess.run(command, input=data, capture_output=True, check=True, start_new_session=True).stdout.decode()
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(redact(sys.stdin.buffer.read().decode()).encode())
