@@ -6,8 +6,10 @@ import pytest
 import outlen
 from outlen.release import promotion
 from outlen.traces.record import prompt_key
+from outlen.zoo.aliases import move_alias
 from outlen.zoo.folder import Folder
-from outlen.zoo.publish import move_alias, publish
+from outlen.zoo.index import MAX_HISTORY, Move
+from outlen.zoo.publish import publish
 from support.toy import toy_version
 from support.zoo import add, rewrite
 
@@ -48,6 +50,34 @@ def test_promote_and_the_rollback_that_it_prints(cli, zoo):
     assert cli(*rollback.split(), "--json").json["previous"] == 2
     assert production() == 1
     assert "already points" in cli("zoo", "promote", "toy:1", "production").out
+
+
+def test_each_rollback_goes_further_back_and_the_history_tells(cli, tmp_path, zoo):
+    add(None, tmp_path / "third", slope=20)
+    for version in (2, 3):
+        cli("zoo", "promote", f"toy:{version}", "production")
+    cli("zoo", "promote", "toy:2", "staging")
+    assert [cli("zoo", "rollback", "toy@production", "--json").json["version"] for _ in range(2)] == [2, 1]
+    assert "no earlier version" in cli("zoo", "rollback", "toy").err and production() == 1
+    moves = cli("zoo", "history", "toy", "--json").json["history"]
+    assert [(move["action"], move["version"]) for move in moves if move["alias"] == "production"] == [
+        *(("promote", version) for version in (1, 2, 3)),
+        *(("rollback", version) for version in (2, 1)),
+    ]
+    assert cli("zoo", "history", "toy").out.count("rollback") == 2
+
+
+def test_a_rollback_never_leads_to_a_broken_version(cli, zoo):
+    move_alias(zoo, "toy", 2, "production")
+    (zoo.root / "toy/1/text.onnx").write_bytes(b"")
+    assert "damaged" in cli("zoo", "rollback", "toy").err and production() == 2
+
+
+def test_the_history_is_bounded_but_keeps_each_aliass_last_move(zoo):
+    index = zoo.index()
+    for _ in range(MAX_HISTORY + 5):
+        index = index.with_move("toy", Move("staging", 2, 1, "promote"))
+    assert [move.alias for move in index.listing("toy").history] == ["production"] + ["staging"] * MAX_HISTORY
 
 
 def test_a_worse_model_is_refused_unless_forced(cli, zoo, traces):

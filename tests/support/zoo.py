@@ -15,8 +15,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from outlen.zoo.aliases import move_alias
 from outlen.zoo.locations import writable_zoo
-from outlen.zoo.publish import move_alias, publish
+from outlen.zoo.publish import publish
 from outlen.zoo.version import read_manifest, sha256, write_version
 from support.real import free_port, program
 from support.toy import toy_version
@@ -215,6 +216,21 @@ def reply(status, body=b"", **headers):
 
 def careless_s3(rejects_conditions=False):
     """An object store from before conditional writes: it ignores their headers, or answers 501."""
+    return _s3(lambda exists, match, none: (501, "NotImplemented") if rejects_conditions and (match or none) else None)
+
+
+def strict_s3():
+    """A bucket whose policy refuses any write without a condition."""
+
+    def refusal(exists, match, none):
+        if not (match or none):
+            return 403, "AccessDenied"
+        return (412, "PreconditionFailed") if (none and exists) or match not in (None, '"e"') else None
+
+    return _s3(refusal)
+
+
+def _s3(refusal):
     objects = {}
 
     def error(status, code):
@@ -229,13 +245,13 @@ def careless_s3(rejects_conditions=False):
             if self.headers["Expect"]:
                 self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             body = self.rfile.read(int(self.headers["Content-Length"]))
-            if rejects_conditions and (self.headers["If-Match"] or self.headers["If-None-Match"]):
-                return error(501, "NotImplemented")(self)
+            if refused := refusal(self.path in objects, self.headers["If-Match"], self.headers["If-None-Match"]):
+                return error(*refused)(self)
             objects[self.path] = body
             reply(200, ETag='"e"')(self)
 
         def do_DELETE(self):
-            del objects[self.path]
+            objects.pop(self.path, None)
             reply(204)(self)
 
     return _serving(Handler)

@@ -13,7 +13,7 @@ import outlen
 from outlen.common.classes import LABELS
 from outlen.zoo.version import sha256
 from support.training import save, traffic
-from support.zoo import faulty_web
+from support.zoo import add, faulty_web
 
 ZOO = Path(__file__).parents[1] / "fixtures/format1/zoo"
 
@@ -50,6 +50,13 @@ def test_its_prompt_hashes_still_match():
 def test_its_model_is_still_known_as_the_same_one(cli, tmp_path):
     zoo = shutil.copytree(ZOO, tmp_path / "zoo")
     assert cli("publish", ZOO / "kitchen/1", "--zoo", zoo, "--json").json["new"] is False
+
+
+def test_a_promotion_in_it_can_be_rolled_back(cli, tmp_path):
+    zoo = shutil.copytree(ZOO, tmp_path / "zoo")
+    assert "no earlier version" in cli("zoo", "rollback", "kitchen", "--zoo", zoo).err
+    add(zoo, tmp_path / "new", alias="production", name="kitchen")
+    assert cli("zoo", "rollback", "kitchen", "--zoo", zoo, "--json").json["version"] == 1
 
 
 def test_it_can_still_be_a_base(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 
@@ -123,6 +124,36 @@ def test_a_damaged_index_is_never_overwritten(cli, tmp_path, zoo):
     result = cli("publish", toy_version(tmp_path / "b", slope=2), "--zoo", zoo)
     assert result.code == 1 and "index.json is damaged" in result.err
     assert tree(zoo) == before
+
+
+def test_a_lost_index_is_refused_and_rebuilt(cli, tmp_path, zoo):
+    for slope in (1, 2, 3):
+        add(zoo, tmp_path / str(slope), slope=slope)
+    (zoo / "index.json").unlink()
+    (zoo / "toy/2/text.onnx").write_bytes(b"")
+    before = tree(zoo)
+    refused = cli("publish", toy_version(tmp_path / "4", slope=4), "--zoo", zoo)
+    assert refused.code == 1 and tree(zoo) == before
+    rebuilt = cli(*shlex.split(refused.err.rpartition(": outlen ")[2]), "--json")
+    assert rebuilt.json["added"] == ["toy:1", "toy:3"] and "toy:2 was left out" in rebuilt.err
+    assert cli("publish", tmp_path / "3", "--zoo", zoo, "--json").json["new"] is False
+    assert cli("publish", tmp_path / "4", "--zoo", zoo, "--json").json["version"] == 4
+    assert cli("zoo", "reindex", "--zoo", tmp_path / "elsewhere").code == 1
+
+
+def test_a_first_publish_that_is_killed_is_not_taken_for_a_lost_index(cli, tmp_path, zoo):
+    run = toy_version(tmp_path / "run")
+    assert subprocess.run([sys.executable, "-c", _KILLED, zoo, run, "9"]).returncode == 9
+    assert (zoo / "toy/1/manifest.json").exists()
+    assert cli("publish", run, "--zoo", zoo, "--json").json["new"] is True
+
+
+@pytest.mark.parametrize(("own", "warns"), [(0.4, False), (0.21, True), (None, True)])
+def test_export_says_what_the_variant_is_worth(cli, tmp_path, own, warns):
+    metrics = {"text": {"tau": 0.6}, "lexical19": {"tau": own}, "prompt_length": {"tau": 0.2}}
+    result = cli("zoo", "export", toy_version(tmp_path / "run", metrics=metrics), "--out", tmp_path / "model.onnx")
+    assert ("prompt length" in result.err) is warns
+    assert own is None or f"tau is {own:.2f}; prompt length alone gets 0.20, and the text variant 0.60" in result.out
 
 
 def test_concurrent_publishers_each_get_a_version(cli, tmp_path, zoo):

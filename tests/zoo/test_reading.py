@@ -148,7 +148,7 @@ def test_list_and_show(cli, zoo):
     assert cli("zoo", "list", "soup", "--zoo", zoo).code == 1
     shown = cli("zoo", "show", "toy@production", "--zoo", zoo, "--json").json
     assert (shown["version"], shown["aliases"], shown["thresholds"]) == (1, ["production"], [200, 800])
-    assert "baseline: prompt length  0.17" in cli("zoo", "show", "toy", "--zoo", zoo).out
+    assert "baseline: prompt length 0.17" in " ".join(cli("zoo", "show", "toy", "--zoo", zoo).out.split())
 
 
 def test_a_manifest_cannot_drive_the_terminal(cli, tmp_path):

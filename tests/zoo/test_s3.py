@@ -4,10 +4,12 @@ import pytest
 
 import outlen
 from outlen.errors import OutlenError
-from outlen.zoo.publish import move_alias, publish
+from outlen.zoo.aliases import move_alias
+from outlen.zoo.index import Move
+from outlen.zoo.publish import publish, remove_versions
 from outlen.zoo.s3 import S3, new_session
 from support.toy import toy_version
-from support.zoo import add, bucket_files, careless_s3, publish_at_once, seaweedfs, tree, use_s3
+from support.zoo import add, bucket_files, careless_s3, publish_at_once, seaweedfs, strict_s3, tree, use_s3
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +68,7 @@ def test_a_write_between_reading_and_replacing_the_index_is_not_lost(tmp_path, z
         calls.append(index)
         if len(calls) == 1:
             move_alias(S3(zoo), "toy", 1, "theirs")
-        return index.with_alias("toy", "ours", 1)
+        return index.with_move("toy", Move("ours", 1, None, "promote"))
 
     S3(zoo).update(change)
     assert S3(zoo).index().models["toy"].aliases == {"theirs": 1, "ours": 1}
@@ -110,6 +112,28 @@ def test_a_store_without_conditional_writes_is_named_as_such(cli, tmp_path, monk
         for version in (1, 2):
             result = cli("publish", toy_version(tmp_path / str(version), slope=version), "--zoo", "s3://zoo", "--json")
             assert result.json["version"] == version and "does not honour conditional writes" in result.err
+
+
+def test_a_policy_that_demands_conditional_writes_is_met(cli, tmp_path, monkeypatch):
+    with strict_s3() as server:
+        use_s3(monkeypatch, server.url, tmp_path)
+        for version in (1, 2):
+            result = cli("publish", toy_version(tmp_path / str(version), slope=version), "--zoo", "s3://zoo", "--json")
+            assert result.json["version"] == version and "conditional" not in result.err
+        assert cli("zoo", "promote", "toy:2", "production", "--zoo", "s3://zoo").code == 0
+
+
+@pytest.mark.real
+def test_a_lost_index_is_rebuilt_and_a_version_removed(cli, tmp_path, home, zoo, endpoint):
+    for slope in (1, 2):
+        add(zoo, tmp_path / str(slope), slope=slope)
+    bucket_files(endpoint).rm_file(f"{zoo}/index.json")
+    assert "outlen zoo reindex" in cli("publish", toy_version(tmp_path / "3", slope=3), "--zoo", zoo).err
+    assert cli("zoo", "reindex", "--zoo", zoo, "--json").json["added"] == ["toy:1", "toy:2"]
+    cached = outlen.load("toy:1", zoo=zoo).path
+    assert remove_versions(S3(zoo), "toy", lambda _: {1, 2}) == [1]
+    assert outlen.load("toy", zoo=zoo).version == 2
+    assert not cached.exists() and not bucket_files(endpoint).find(f"{zoo}/toy/1")
 
 
 def test_offline_from_the_cache(tmp_path, monkeypatch):

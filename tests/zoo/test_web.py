@@ -176,6 +176,22 @@ def test_a_redirect_cannot_lead_to_a_local_file(server, zoo):
         resolve("toy", server.url)
 
 
+@pytest.mark.parametrize(
+    ("page", "files"),
+    [
+        ("huggingface.co/team/models/tree/main", "team/models/resolve/main"),
+        ("huggingface.co/team/models/tree/v2/zoo/", "team/models/resolve/v2/zoo"),
+        ("huggingface.co/team/models/blob/main/zoo/index.json", "team/models/resolve/main/zoo"),
+        ("huggingface.co/team/models/resolve/main/zoo", "team/models/resolve/main/zoo"),
+        ("huggingface.co/datasets/team/models", "datasets/team/models/resolve/main"),
+        ("hf.co/datasets/team/models/tree/main", "datasets/team/models/resolve/main"),
+        ("hf.co/team/tree", "team/tree/resolve/main"),
+    ],
+)
+def test_a_hugging_face_page_means_its_files(page, files):
+    assert web.Web(f"https://{page}").location == f"https://huggingface.co/{files}"
+
+
 def test_hugging_face_addresses():
     """Only addresses are worked out here. Nothing is sent."""
     store = web.Web("https://huggingface.co/team/models/")

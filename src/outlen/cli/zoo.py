@@ -3,7 +3,6 @@
 import os
 import shlex
 import textwrap
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -12,8 +11,8 @@ import msgspec
 import typer
 
 from outlen.cli import release
-from outlen.cli.common import Json, ModelRef, Zoo, note, print_json, printable, warn
-from outlen.common.classes import THRESHOLDS
+from outlen.cli.common import Json, ModelRef, Zoo, note, print_json, print_table, printable, warn
+from outlen.common.table import Table
 from outlen.errors import OutlenError
 from outlen.zoo import card, extract, survey
 from outlen.zoo.resolve import Found, resolve
@@ -24,19 +23,11 @@ EXPORTED = "predictor.onnx"
 def register(app: typer.Typer, bench: typer.Typer) -> None:
     zoo = typer.Typer(no_args_is_help=True, help="List, fetch, check and release published models.")
     zoo.command("list")(list_)
-    for command in (show, pull, release.promote, verify, export):
+    for command in (show, pull, release.promote, release.rollback, history, verify, export, release.reindex):
         zoo.command()(command)
     app.command()(release.publish)
     app.add_typer(zoo, name="zoo")
     app.command()(release.ui)
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    """Plain columns that are never wrapped or cut, so that a pipe gets whole lines."""
-    cells = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def _find(model: str, zoo: str | None) -> Found:
@@ -74,18 +65,38 @@ def list_(
     else:
         lines = [
             (
-                f"{row['name']}:{row['version']}",
-                ", ".join(row["aliases"]) or "-",
-                row["default_variant"] or "unreadable",
-                card.figure(row["tau"]),
-                card.figure(row["prompt_length_tau"]),
-                f"{row['rows']:,}" if row["rows"] else "-",
-                row["published"][:10],
-                row["source"],
+                f"{row.name}:{row.version}",
+                ", ".join(row.aliases) or "-",
+                row.default_variant or "unreadable",
+                card.figure(row.tau),
+                card.figure(row.prompt_length_tau),
+                f"{row.rows:,}" if row.rows else "-",
+                row.published[:10],
+                row.source,
             )
             for row in rows
         ]
-        _print_table([("MODEL", "ALIASES", "VARIANT", "TAU", "PROMPT LENGTH TAU", "ROWS", "PUBLISHED", "FROM"), *lines])
+        header = ("MODEL", "ALIASES", "VARIANT", "TAU", "PROMPT LENGTH TAU", "ROWS", "PUBLISHED", "FROM")
+        print_table(Table("", header, lines, labels=3, remarks=2))
+
+
+def history(name: Annotated[str, typer.Argument(metavar="NAME")], zoo: Zoo = None, as_json: Json = False) -> None:
+    """Show each promotion and rollback of a model, and why a refresh made it.
+
+    \b
+      outlen zoo history chat
+    """
+    moves = survey.history(name, zoo)
+    if as_json:
+        print_json({"name": name, "history": moves})
+    elif not moves:
+        note(f"No promotion of {name} is on record.")
+    else:
+        rows = [
+            (m.time[:19].replace("T", " "), m.alias, m.action, str(m.previous or "-"), str(m.version or "-"), m.reason)
+            for m in moves
+        ]
+        print_table(Table("", ("WHEN (UTC)", "ALIAS", "ACTION", "FROM", "TO", "WHY"), rows, labels=3, remarks=1))
 
 
 def show(model: ModelRef, zoo: Zoo = None, as_json: Json = False) -> None:
@@ -105,10 +116,10 @@ def show(model: ModelRef, zoo: Zoo = None, as_json: Json = False) -> None:
         rows.append((key, textwrap.shorten(value, 200, placeholder=" ... (see the card)")))
     rows.append(("Card", str(found.path / "README.md")))
     rows += [(name, f"{found.path / v.file}: {card.signature(v.inputs)}") for name, v in manifest.variants.items()]
-    _print_table(rows)
+    print_table(Table("", ("", ""), rows, labels=2))
     if manifest.metrics:
         print()
-        _print_table([("Held out", *card.SCORE_HEADINGS[1:]), *card.score_rows(manifest)])
+        print_table(Table("", ("Held out", *card.SCORE_HEADINGS[1:]), card.score_rows(manifest)))
     for title, items in (
         ("Warnings", card.all_warnings(manifest)),
         ("Weaknesses", manifest.weaknesses),
@@ -155,7 +166,7 @@ def verify(
       outlen zoo verify
       outlen zoo verify recipes:3 --zoo s3://models/outlen
     """
-    from outlen.inference.following import load_checked
+    from outlen.inference.verify import load_checked
 
     verdicts = []
     for verdict in survey.verify(model, zoo, load_checked):
@@ -165,7 +176,7 @@ def verify(
             print(printable("\n  ".join((f"{status:6} {verdict.model} from {verdict.source}", *verdict.problems))))
     failed = [verdict.model for verdict in verdicts if verdict.problems]
     if as_json:
-        print_json({"ok": not failed, "checked": [asdict(verdict) for verdict in verdicts]})
+        print_json({"ok": not failed, "checked": verdicts})
     if failed:
         raise OutlenError(f"{len(failed)} of {len(verdicts)} failed verification: {', '.join(failed)}.")
     if not verdicts:
@@ -176,7 +187,7 @@ def export(
     model: ModelRef,
     out: Annotated[str, typer.Option("--out", metavar="FILE", help="The file to write, or a folder.")] = EXPORTED,
     variant: Annotated[
-        str, typer.Option("--variant", metavar="lexical19|text", help="Clairvoyant loads only lexical19.")
+        str, typer.Option("--variant", metavar="lexical19|text|request", help="Clairvoyant loads only lexical19.")
     ] = "lexical19",
     zoo: Zoo = None,
     as_json: Json = False,
@@ -186,18 +197,24 @@ def export(
     \b
       outlen zoo export general --out model/predictor.onnx
     """
-    from outlen.inference.following import load_checked
+    from outlen.inference.verify import load_checked
 
     found = _find(model, zoo)
     load_checked(found, variant)
     file = Path(out).expanduser().absolute()
     file = file / EXPORTED if file.is_dir() or out.endswith(("/", os.sep)) else file
     extract.export(found, variant, file)
-    if variant == "lexical19" and (thresholds := found.manifest.thresholds) != THRESHOLDS:
-        warn(f"This model's class thresholds are {thresholds} tokens, and Clairvoyant assumes {THRESHOLDS}.")
+    worth = extract.worth(found.manifest, variant)
+    for warning in worth.warnings:
+        warn(warning)
     if as_json:
-        print_json(_about(found) | {"variant": variant, "path": file})
+        print_json(_about(found) | {"variant": variant, "path": file} | asdict(worth))
         return
     print(printable(f"Exported the {variant} variant of {found.describe()} to {file}"))
+    if worth.tau is not None:
+        default = found.manifest.default_variant
+        beside = f", and the {default} variant {card.figure(worth.default_tau)}" * (variant != default)
+        scores = f"tau is {worth.tau:.2f}; prompt length alone gets {card.figure(worth.prompt_length_tau)}{beside}"
+        print(printable(f"On held-out rows its {scores}."))
     if variant == "lexical19":
         print(printable(f"Start Clairvoyant with ONNX_MODEL_PATH={shlex.quote(str(file))}"))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,25 +11,30 @@ from outlen.common.home import check_name
 from outlen.errors import OutlenError, UsageError
 from outlen.evaluation.metrics import Ints, bootstrap, kendall_tau, tau_or_none
 from outlen.evaluation.predictions import predict_traces
-from outlen.inference.following import load_checked
 from outlen.inference.model import Model
+from outlen.inference.verify import verify
+from outlen.release.mirror import mirror, should_mirror
 from outlen.traces.grouping import families
 from outlen.traces.record import Trace
-from outlen.zoo.index import Ref, parse_ref
+from outlen.zoo.aliases import move_alias, roll_back
+from outlen.zoo.index import Ref, parse_ref, pick
 from outlen.zoo.locations import Location, given, writable_zoo
 from outlen.zoo.manifest import HASHES
-from outlen.zoo.publish import move_alias
 from outlen.zoo.resolve import Found, as_folder, resolve_in
 from outlen.zoo.store import Unreachable, WritableStore
 
+if TYPE_CHECKING:
+    from outlen.tracking.registry import Registered
+
 MIN_ROWS = 20
+LATENCY_BUDGET_MS = 1.0
 TIMED_PROMPTS = 500
 
 
 @dataclass(frozen=True)
 class Gate:
     traces: Sequence[Trace]
-    latency_budget_ms: float
+    latency_budget_ms: float = LATENCY_BUDGET_MS
     variant: str | None = None  # None: each model's default
     tolerance: float = 0.0  # how much lower the candidate's tau may be
 
@@ -61,6 +67,19 @@ class Promotion:
     objections: list[str]  # with `promoted`, those that were overridden
     warnings: list[str]
     comparison: Comparison | None
+    zoo: str
+    mlflow: "Registered | None" = None
+
+
+@dataclass(frozen=True)
+class Rollback:
+    name: str
+    alias: str
+    version: int | None  # None: the alias is gone, as it was before the first refresh
+    previous: int | None
+    warnings: list[str]
+    zoo: str
+    mlflow: "Registered | None"
 
 
 def find_candidate(model: str, zoo: Location) -> tuple[WritableStore, Found]:
@@ -76,8 +95,7 @@ def find_candidate(model: str, zoo: Location) -> tuple[WritableStore, Found]:
             f"For a bundled model: outlen zoo pull {ref.name} --out DIR, then outlen publish DIR"
         )
     found = _resolve_online(store, ref)
-    for variant in found.manifest.variants:
-        load_checked(found, variant)
+    verify(found)
     return store, found
 
 
@@ -88,11 +106,17 @@ def _resolve_online(store: WritableStore, ref: Ref) -> Found:
 
 
 def promote(
-    store: WritableStore, candidate: Found, alias: str, gate: Gate | None = None, force: bool = False
+    store: WritableStore,
+    candidate: Found,
+    alias: str,
+    gate: Gate | None = None,
+    force: bool = False,
+    register: bool | None = None,
 ) -> Promotion:
     name, version = candidate.manifest.name, candidate.manifest.version or 0
     previous = store.index().listing(name).aliases.get(check_name(alias, "alias"))
     comparison, objections, warnings = None, list[str](), list[str]()
+    mirrored = should_mirror(store, name, alias, register, warnings)
     if gate is not None:
         try:
             present = None if previous in (None, version) else _resolve_online(store, Ref(name, previous))
@@ -103,9 +127,27 @@ def promote(
         except OutlenError as error:
             objections = [f"The comparison could not be made. {error}"]
         if objections and not force:
-            return Promotion(name, version, alias, previous, False, objections, warnings, comparison)
-    previous, caveats = move_alias(store, name, version, alias, (previous,) if gate and not force else None)
-    return Promotion(name, version, alias, previous, True, objections, warnings + caveats, comparison)
+            return Promotion(name, version, alias, previous, False, objections, warnings, comparison, store.location)
+    reason = f"Forced: {' '.join(objections)}" if objections else ""
+    previous, caveats = move_alias(
+        store, name, version, alias, (previous,) if gate and not force else None, reason=reason
+    )
+    registered = mirror(store, name, alias, version) if mirrored else None
+    return Promotion(
+        name, version, alias, previous, True, objections, warnings + caveats, comparison, store.location, registered
+    )
+
+
+def rollback(name: str, alias: str, zoo: Location = None, register: bool | None = None) -> Rollback:
+    """Undo an alias's latest promotion. Called again, it undoes the one before."""
+    store, warnings = writable_zoo(zoo), list[str]()
+    pick(
+        store.index(missing_ok=True), Ref(check_name(name, "model name"), alias=check_name(alias, "alias")), store.label
+    )
+    mirrored = should_mirror(store, name, alias, register, warnings)
+    move, caveats = roll_back(store, name, alias, lambda version: verify(_resolve_online(store, Ref(name, version))))
+    registered = mirror(store, name, alias, move.version) if mirrored else None
+    return Rollback(name, alias, move.version, move.previous, warnings + caveats, store.location, registered)
 
 
 def _objections(comparison: Comparison, gate: Gate) -> list[str]:
@@ -128,7 +170,7 @@ def compare(candidate: Found, present: Found | None, gate: Gate, warnings: list[
     for model in models:
         if HASHES not in model.manifest.files:
             warnings.append(f"{model.found.ref} has no {HASHES}, so rows that it was trained on may flatter it.")
-        rows = [row for row, seen in zip(rows, model.trained_on(row.prompt for row in rows), strict=True) if not seen]
+        rows = [row for row, seen in zip(rows, model.trained_on(rows), strict=True) if not seen]
     if len(rows) < MIN_ROWS:
         raise OutlenError(
             f"It needs {MIN_ROWS} traces with an answer length that no model in it was trained on, and has "
@@ -159,7 +201,7 @@ def compare(candidate: Found, present: Found | None, gate: Gate, warnings: list[
 
 
 def _worse_variants(candidate: Found, present: Found, rows: Sequence[Trace], compared: set[str]) -> list[str]:
-    """A follower stays on its variant, so a loss on one that the gate did not judge still matters to someone."""
+    """A scheduler may be fixed on a variant, so a loss on one that the gate did not judge still matters to someone."""
     warnings = []
     for variant in candidate.manifest.variants:
         if variant in present.manifest.variants and compared != {variant}:
@@ -174,13 +216,12 @@ def _worse_variants(candidate: Found, present: Found, rows: Sequence[Trace], com
 
 
 def p99_ms(model: Model, rows: Sequence[Trace]) -> float:
-    """Each prompt counts at its best of five tries, so that a busy machine does not fail a fast model."""
-    prompts = [row.prompt for row in rows[:: -(-len(rows) // TIMED_PROMPTS)]]
+    """Each request counts at its best of five tries, so that a busy machine does not fail a fast model."""
 
-    def seconds(prompt: str) -> float:
+    def seconds(row: Trace) -> float:
         start = time.perf_counter()
-        model.predict(prompt)
+        model.predict(row)
         return time.perf_counter() - start
 
-    tries = [[seconds(prompt) for prompt in prompts] for _ in range(5)]
+    tries = [[seconds(row) for row in rows[:: -(-len(rows) // TIMED_PROMPTS)]] for _ in range(5)]
     return float(np.percentile(np.min(tries, axis=0), 99)) * 1000

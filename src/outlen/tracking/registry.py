@@ -2,10 +2,8 @@
 
 import os
 import re
-import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version as installed_version
 from pathlib import Path
@@ -18,7 +16,8 @@ from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
 import outlen
 from outlen.errors import OutlenError
-from outlen.tracking.uri import artifact_location, tracking_uri
+from outlen.tracking.client import connect, experiment_id
+from outlen.tracking.uri import registry_uri, without_passwords
 from outlen.zoo.card import figure, tau
 from outlen.zoo.extract import pull
 from outlen.zoo.resolve import Found
@@ -39,15 +38,6 @@ SIGNATURE = ModelSignature(
     ),
 )
 
-_DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # the default waits minutes for a server that is down
-    "MLFLOW_UV_AUTO_DETECT": "false",  # would upload the lock file of whatever project is in the working folder
-    "MLFLOW_RECORD_ENV_VARS_IN_MODEL_LOGGING": "false",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "AWS_EC2_METADATA_DISABLED": "true",  # for a server that keeps its artifacts on S3
-}
-
 
 @dataclass(frozen=True)
 class Registered:
@@ -59,11 +49,7 @@ class Registered:
 
 def registry_address() -> str:
     """For messages, so without any password."""
-    return _without_passwords(os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri())
-
-
-def _without_passwords(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://", text)
+    return without_passwords(registry_uri())
 
 
 def check_alias(alias: str) -> None:
@@ -75,14 +61,20 @@ def check_alias(alias: str) -> None:
 
 
 def is_registered(name: str) -> bool:
-    with _client() as client:
+    with connect(registry=True) as client:
         return bool(client.search_registered_models(f"name = '{name}'"))
+
+
+def remove_alias(name: str, alias: str) -> None:
+    with connect(registry=True) as client:
+        if alias in client.get_registered_model(name).aliases:
+            client.delete_registered_model_alias(name, alias)
 
 
 def register(found: Found) -> Registered:
     """Register a published version unless it is there already, and give it the aliases that it has in the zoo."""
     manifest, same = found.manifest, identity(found.manifest)
-    with _client() as client:
+    with connect(registry=True) as client:
         try:
             client.create_registered_model(manifest.name, description="Predicts the length of an LLM's answer.")
         except MlflowException as error:
@@ -133,28 +125,6 @@ def _run_for(client: MlflowClient, found: Found) -> str:
         with suppress(MlflowException):
             if client.get_run(trained_in).info.lifecycle_stage == "active":
                 return trained_in
-    if experiment := client.get_experiment_by_name(EXPERIMENT):
-        experiment_id = experiment.experiment_id
-        if experiment.lifecycle_stage == "deleted":  # it keeps its name, and takes no runs
-            client.restore_experiment(experiment_id)
-    else:
-        experiment_id = client.create_experiment(EXPERIMENT, artifact_location(tracking_uri()))
-    run_id: str = client.create_run(experiment_id, run_name=found.ref).info.run_id
+    run_id: str = client.create_run(experiment_id(client, EXPERIMENT), run_name=found.ref).info.run_id
     client.set_terminated(run_id)
     return run_id
-
-
-@contextmanager
-def _client() -> Iterator[MlflowClient]:
-    added = {name: value for name, value in _DEFAULTS.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield MlflowClient(tracking_uri(), os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri())
-    except OutlenError:
-        raise
-    except Exception as error:  # MLflow passes on the errors of requests, SQLAlchemy and boto as they are
-        raise OutlenError(f"MLflow at {registry_address()} failed: {_without_passwords(str(error))}") from error
-    finally:
-        for name in added:
-            del os.environ[name]

@@ -1,19 +1,19 @@
 """Recording a run in MLflow."""
 
-import logging
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from outlen.errors import OutlenError
-from outlen.tracking.uri import artifact_location, tracking_uri
+from outlen.tracking.client import connect, experiment_id
 from outlen.zoo.manifest import MANIFEST, Manifest
 from outlen.zoo.version import REPORT, write_version
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -24,31 +24,31 @@ def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield prefix + key, value
 
 
-def track(folder: Path, manifest: Manifest, trials: Sequence[Mapping[str, Any]]) -> Manifest:
-    """Log a finished run, and write the MLflow run's id into its manifest. Raises whatever MLflow raises."""
-    # MLflow's defaults would keep a user waiting for minutes on a server that is down.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
-    os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")  # an address that the user did not give
-    from mlflow import MlflowClient
+def log_values(
+    client: "MlflowClient", run: str, params: Mapping[str, Any], series: Sequence[tuple[int, Mapping[str, Any]]]
+) -> None:
+    """Log nested parameters that the run lacks, and the numbers among each step's nested values."""
     from mlflow.entities import Metric, Param
-    from mlflow.exceptions import MlflowException
 
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
-    logging.getLogger("alembic").setLevel(logging.ERROR)
-    uri = tracking_uri()
-    client = MlflowClient(uri)
-    name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or f"outlen/{manifest.domain}"
-    if not client.get_experiment_by_name(name):
-        with suppress(MlflowException):  # another worker may be creating it too
-            client.create_experiment(name, artifact_location(uri))
-    if not (experiment := client.get_experiment_by_name(name)):
-        raise OutlenError(f"The experiment {name} could not be created.")
-    experiment_id = experiment.experiment_id
-    if experiment.lifecycle_stage == "deleted":  # its name stays taken
-        client.restore_experiment(experiment_id)
+    taken, now = client.get_run(run).data.params, int(time.time() * 1000)
+    metrics = [
+        Metric(key, value, now, step)
+        for step, values in series
+        for key, value in _flat(values)
+        if isinstance(value, int | float)
+    ]
+    client.log_batch(run, metrics, [Param(key, str(value)) for key, value in _flat(params) if key not in taken])
 
-    facts, now = manifest.training, int(time.time() * 1000)
+
+def track(folder: Path, manifest: Manifest, trials: Sequence[Mapping[str, Any]]) -> Manifest:
+    """Log a finished run, and write the MLflow run's id into its manifest. Raises OutlenError if MLflow fails."""
+    with connect() as client:
+        return _track(client, folder, manifest, trials)
+
+
+def _track(client: "MlflowClient", folder: Path, manifest: Manifest, trials: Sequence[Mapping[str, Any]]) -> Manifest:
+    experiment = experiment_id(client, os.environ.get("MLFLOW_EXPERIMENT_NAME") or f"outlen/{manifest.domain}")
+    facts = manifest.training
     params = {
         **{key: facts[key] for key in ("method", "seed", "trials", "params")},
         "base": facts["base"] or "none",
@@ -62,19 +62,11 @@ def track(folder: Path, manifest: Manifest, trials: Sequence[Mapping[str, Any]])
     }
     series = [(0, {**manifest.metrics, "cross_validation": facts["cross_validation"]})]
     series += [(trial["number"], {"trial": {"tau": trial["tau"], **trial["settings"]}}) for trial in trials]
-    metrics = [
-        Metric(key, value, now, step)
-        for step, values in series
-        for key, value in _flat(values)
-        if isinstance(value, int | float)
-    ]
 
     # `mlflow run` has already made a run for its entry point.
-    run = os.environ.get("MLFLOW_RUN_ID") or client.create_run(experiment_id, run_name=folder.name).info.run_id
+    run = os.environ.get("MLFLOW_RUN_ID") or client.create_run(experiment, run_name=folder.name).info.run_id
     try:
-        taken = client.get_run(run).data.params
-        new = [Param(key, str(value)) for key, value in _flat(params) if key not in taken]
-        client.log_batch(run, metrics, new)
+        log_values(client, run, params, series)
         manifest = write_version(folder, replace(manifest, mlflow_run=run))
         for file in (*manifest.files, MANIFEST, REPORT):
             if (folder / file).exists():

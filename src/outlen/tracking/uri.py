@@ -1,6 +1,7 @@
 """Where MLflow runs and registered models go."""
 
 import os
+import re
 from pathlib import Path
 
 from outlen.common.home import home, private_dir
@@ -11,9 +12,22 @@ def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or local_uri()
 
 
+def registry_uri() -> str:
+    return os.environ.get("MLFLOW_REGISTRY_URI") or tracking_uri()
+
+
+def without_passwords(text: str) -> str:
+    return re.sub(r"://[^/\s]*@", "://", text)
+
+
+def local_database() -> Path:
+    return home() / "mlflow.db"
+
+
 def local_uri() -> str:
     """The SQLite database under the home. The home is created here, since MLflow would not make it private."""
-    return f"sqlite:///{(private_dir(home()) / 'mlflow.db').as_posix()}"
+    private_dir(home())
+    return f"sqlite:///{local_database().as_posix()}"
 
 
 def artifact_root() -> Path:

@@ -1,6 +1,7 @@
 """The local copy of what was fetched from a remote zoo. It is itself a folder zoo, and stands in when offline."""
 
 import os
+import shutil
 from contextlib import suppress
 
 from outlen.common.home import home, private_dir
@@ -54,4 +55,7 @@ def fetch(remote: Store, ref: Ref, cache: Folder) -> tuple[int, Index]:
             if files is not None:
                 write_files(cache.root / ref.name / str(version), files)
             write_files(cache.root, {INDEX: encode(merged(cached_index(cache)))})
+            for number in set(cache.folders(ref.name)) - set(map(str, theirs.versions)):
+                if number.isdecimal() and int(number) < max(theirs.versions):  # the zoo has deleted it
+                    shutil.rmtree(cache.root / ref.name / number, ignore_errors=True)
     return version, index

@@ -4,8 +4,8 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from outlen.zoo.index import INDEX, Index
@@ -25,6 +25,11 @@ class Folder(WritableStore):
     def read(self, path: str, limit: int) -> bytes:
         return read_up_to(self.root / path, limit)
 
+    def folders(self, path: str) -> list[str]:
+        with suppress(OSError):
+            return sorted(entry.name for entry in (self.root / path).iterdir() if entry.is_dir())
+        return []
+
     @contextmanager
     def writing(self) -> Iterator[list[str]]:
         self.root.mkdir(parents=True, exist_ok=True)
@@ -43,9 +48,15 @@ class Folder(WritableStore):
         _sync(target.parent)
         return True
 
+    def remove(self, folder: str, files: Iterable[str]) -> None:
+        for name in files:
+            (self.root / folder / name).unlink(missing_ok=True)
+        with suppress(OSError):  # someone keeps a file of their own there
+            (self.root / folder).rmdir()
+
     def update(self, change: Callable[[Index], Index]) -> Index:
-        before = self.index(missing_ok=True)
-        if (after := change(before)) != before:
+        before = self._index() if (self.root / INDEX).exists() else None
+        if (after := change(before or Index())) != before:
             write_files(self.root, {INDEX: encode(after)})
         return after
 

@@ -13,6 +13,7 @@ from outlen.zoo.version import REPAIR, decode
 
 INDEX = "index.json"
 MAX_INDEX_BYTES = 16 << 20
+MAX_HISTORY = 200
 
 _REF = re.compile(r"(?P<name>[^:@]*)(?::(?P<version>[0-9]{1,9})|@(?P<alias>.*))?", re.DOTALL)
 
@@ -23,12 +24,24 @@ class Entry(msgspec.Struct, frozen=True):
     published: str = ""
 
 
+class Move(msgspec.Struct, frozen=True):
+    """One change of an alias. None is "no version": the alias did not exist, or was removed."""
+
+    alias: str
+    version: int | None
+    previous: int | None
+    action: str  # promote, refresh, rollback or resume
+    time: str = ""
+    reason: str = ""
+
+
 class Listing(msgspec.Struct, frozen=True):
     """All that the index holds for one name."""
 
     versions: dict[int, Entry] = {}
     aliases: dict[str, int] = {}
     registered: bool = False  # in MLflow too, so its aliases should be moved there as well
+    history: tuple[Move, ...] = ()  # the oldest first
 
 
 class Index(msgspec.Struct, frozen=True):
@@ -47,9 +60,16 @@ class Index(msgspec.Struct, frozen=True):
             name, replace(listing, versions=dict(sorted((listing.versions | {version: entry}).items())))
         )
 
-    def with_alias(self, name: str, alias: str, version: int) -> "Index":
+    def with_move(self, name: str, move: Move) -> "Index":
         listing = self.listing(name)
-        return self.with_listing(name, replace(listing, aliases=listing.aliases | {alias: version}))
+        aliases = {alias: n for alias, n in (listing.aliases | {move.alias: move.version}).items() if n is not None}
+        history = (*listing.history, move)
+        # An alias's latest move stays however old it is, since it says how to roll back.
+        latest = {one.alias: at for at, one in enumerate(history)}
+        kept = tuple(
+            one for at, one in enumerate(history) if at >= len(history) - MAX_HISTORY or at == latest[one.alias]
+        )
+        return self.with_listing(name, replace(listing, aliases=aliases, history=kept))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Adding a version to a zoo, and moving an alias."""
+"""Adding versions to a zoo's files and index, and removing them. release/publishing.py checks a model first."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,10 +9,20 @@ from msgspec.structs import replace
 from outlen.common.home import check_name
 from outlen.errors import OutlenError, UsageError
 from outlen.traces.record import now
-from outlen.zoo.index import INDEX, Entry, Index, Ref, pick
+from outlen.zoo.aliases import move_alias  # noqa: F401
+from outlen.zoo.index import INDEX, Entry, Index, Listing, Ref
 from outlen.zoo.manifest import HASHES, MANIFEST, Manifest
 from outlen.zoo.store import Unreachable, WritableStore
-from outlen.zoo.version import CARD, check_feature_set, identity, read_file, read_manifest, seal, sha256
+from outlen.zoo.version import (
+    CARD,
+    MAX_MANIFEST_BYTES,
+    check_feature_set,
+    identity,
+    read_file,
+    read_manifest,
+    seal,
+    sha256,
+)
 
 MAX_TAKEN = 1000
 """How many numbers in a row may be held by other publishers, or by interrupted ones."""
@@ -42,6 +53,8 @@ def publish(folder: Path, store: WritableStore, name: str | None = None, prompt_
     with store.writing() as warnings:
         index = store.index(missing_ok=True)
         _check_free(name, index)
+        if not index.models:  # the index comes first, so that a version without one always means that it was lost
+            index = store.update(lambda index: index)
         while version := twin(index):
             try:
                 store.files(name, version, index.models[name].versions[version])
@@ -84,7 +97,9 @@ def _claim(store: WritableStore, source: Manifest, contents: dict[str, bytes], f
         manifest, files = seal(replace(source, version=version), contents)
         if store.create(f"{manifest.name}/{version}", files):
             return version, Entry(sha256(files[MANIFEST]), identity(manifest), now())
-    raise OutlenError(f"{store.where(source.name)} has {MAX_TAKEN} versions that {INDEX} lacks. Restore the index.")
+    raise OutlenError(
+        f"{store.where(source.name)} has {MAX_TAKEN} versions that {INDEX} lacks. Run: outlen zoo reindex"
+    )
 
 
 def _check_free(name: str, index: Index) -> None:
@@ -96,27 +111,58 @@ def _check_free(name: str, index: Index) -> None:
             )
 
 
-def move_alias(
-    store: WritableStore, name: str, version: int, alias: str, only_from: tuple[int | None, ...] | None = None
-) -> tuple[int | None, list[str]]:
-    """Point an alias at a version. Returns where it pointed before, and warnings.
+@dataclass(frozen=True)
+class Reindexed:
+    zoo: str
+    added: tuple[str, ...]
+    warnings: tuple[str, ...]
 
-    With `only_from`, it must still point at one of those: a comparison with any other model would be out of date.
-    """
-    seen: list[int | None] = []
 
-    def move(index: Index) -> Index:
-        pick(index, Ref(name, version), store.label)
-        present = index.models[name].aliases.get(alias)
-        if only_from is not None and present not in (*only_from, version):
-            raise OutlenError(f"Someone moved {name}@{alias} to version {present} during the comparison. Run it again.")
-        if present != version or not seen:  # a retried write may find its own first attempt
-            seen.append(present)
-        return index.with_alias(name, alias, version)
+def reindex(store: WritableStore) -> Reindexed:
+    """List every whole version that the index lacks, and start the index if it is missing."""
+    found: dict[Ref, Entry] = {}
+    added: list[Ref] = []
 
+    def add(index: Index) -> Index:
+        added[:] = [ref for ref in found if ref.version not in index.listing(ref.name).versions]
+        for ref in added:
+            index = index.with_version(ref.name, ref.version or 0, found[ref])
+        return index
+
+    if not (stored := sorted(store.stored())):
+        raise OutlenError(f"There are no versions in {store.label}. Check the location.")
     with store.writing() as warnings:
-        store.update(move)
-    return seen[-1], warnings
+        for name, version in stored:
+            try:
+                entry = Entry(sha256(store.read(f"{name}/{version}/{MANIFEST}", MAX_MANIFEST_BYTES)))
+                store.files(name, version, entry)
+                manifest, _ = store.manifest(name, version, entry)
+                found[Ref(name, version)] = Entry(entry.manifest_sha256, identity(manifest), manifest.created)
+            except Unreachable:
+                raise
+            except OutlenError as error:
+                warnings.append(f"{name}:{version} was left out. {error}")
+        store.update(add)
+    return Reindexed(store.location, tuple(map(str, added)), tuple(warnings))
+
+
+def remove_versions(store: WritableStore, name: str, choose: Callable[[Listing], set[int]]) -> list[int]:
+    """Delete the versions that `choose` picks. Never an alias's, nor the newest, whose number would be used again."""
+    removed: dict[int, Entry] = {}
+
+    def unlist(index: Index) -> Index:
+        listing = index.listing(name)
+        chosen = choose(listing) - {*listing.aliases.values(), max(listing.versions)}
+        removed.clear()
+        removed.update({n: entry for n, entry in listing.versions.items() if n in chosen})
+        kept = {n: entry for n, entry in listing.versions.items() if n not in chosen}
+        return index.with_listing(name, replace(listing, versions=kept))
+
+    with store.writing():
+        store.update(unlist)
+        for version, entry in removed.items():
+            store.remove(f"{name}/{version}", (MANIFEST, *store.manifest(name, version, entry)[0].files))
+    return list(removed)
 
 
 def mark_registered(store: WritableStore, name: str) -> None:

@@ -4,7 +4,7 @@ import os
 import random
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -59,6 +59,19 @@ class S3(WritableStore):
     def read(self, path: str, limit: int) -> bytes:
         return self._get(path, limit)[0]
 
+    def folders(self, path: str) -> list[str]:
+        prefix, found, page = self._prefix + (path and f"{path}/"), list[str](), dict[str, str]()
+        with suppress(FileNotFoundError), self._explained(path):
+            while True:
+                reply = self._connect().call_s3(
+                    "list_objects_v2", Bucket=self._bucket, Prefix=prefix, Delimiter="/", **page
+                )
+                found += [entry["Prefix"][len(prefix) : -1] for entry in reply.get("CommonPrefixes", ())]
+                if not reply.get("IsTruncated"):
+                    break
+                page = {"ContinuationToken": reply["NextContinuationToken"]}
+        return found
+
     @contextmanager
     def writing(self) -> Iterator[list[str]]:
         self._conditional = self._honours_conditions()
@@ -72,14 +85,18 @@ class S3(WritableStore):
         # The first file, the card, holds the hashes of the others, so whoever creates it has claimed the number.
         return all(self._create(f"{folder}/{name}", data) for name, data in files.items())
 
+    def remove(self, folder: str, files: Iterable[str]) -> None:
+        for name in files:
+            self._delete(f"{folder}/{name}")
+
     def update(self, change: Callable[[Index], Index]) -> Index:
         for attempt in range(ATTEMPTS):
             try:
                 data, etag = self._get(INDEX, MAX_INDEX_BYTES)
                 before, condition = parse_index(data, self.where(INDEX)), {"IfMatch": etag}
             except FileNotFoundError:
-                before, condition = Index(), {"IfNoneMatch": "*"}
-            if (after := change(before)) == before:
+                before, condition = None, {"IfNoneMatch": "*"}
+            if (after := change(before or Index())) == before:
                 return after
             with suppress(_Conflict):
                 self._put(INDEX, encode(after), CacheControl="no-cache", **(condition if self._conditional else {}))
@@ -109,14 +126,18 @@ class S3(WritableStore):
                 return False
             return True
 
-        etag = self._put(probe, b"probe")
         try:
+            etag = self._put(probe, b"probe", IfNoneMatch="*")  # a bucket's policy may refuse a write with no condition
             return not accepted(IfNoneMatch="*") and not accepted(IfMatch=f'"{"0" * 32}"') and accepted(IfMatch=etag)
         except _Unsupported:
             return False
         finally:
-            with suppress(OutlenError, FileNotFoundError), self._explained(probe):  # a publisher may not delete
-                self._connect().rm_file(f"{self._bucket}/{self._prefix}{probe}")
+            with suppress(OutlenError):  # a publisher may not delete
+                self._delete(probe)
+
+    def _delete(self, path: str) -> None:
+        with suppress(FileNotFoundError), self._explained(path):
+            self._connect().rm_file(f"{self._bucket}/{self._prefix}{path}")
 
     def _get(self, path: str, limit: int) -> tuple[bytes, str]:
         """The content and its ETag from one request, so that they belong together, and no more than was asked for."""
@@ -188,6 +209,11 @@ class S3(WritableStore):
             return _Unsupported(f"The store behind {where} lacks a feature: {cause}")
         if status >= 500 or status in (408, 429):
             return Unreachable(f"Cannot reach {where} (HTTP {status}, {code}). Try again later.")
+        if code == "AccessDenied" and cause.operation_name == "PutObject":
+            return OutlenError(
+                f"Writing {where} was refused (HTTP {status}, {code}). The bucket's policy must allow s3:PutObject, "
+                f"both with If-None-Match and with If-Match. If it does, check the credentials. {_CREDENTIALS}"
+            )
         return OutlenError(f"{where} was refused (HTTP {status}, {code}). {_CREDENTIALS}")
 
 

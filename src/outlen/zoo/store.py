@@ -1,13 +1,18 @@
 """What every kind of zoo location can do, and the checked reading that is built on it."""
 
+import re
+import shlex
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 
+from outlen.common.home import is_name
 from outlen.errors import OutlenError
-from outlen.zoo.index import INDEX, MAX_INDEX_BYTES, Entry, Index, parse_index
+from outlen.zoo.index import INDEX, MAX_INDEX_BYTES, Entry, Index, Ref, parse_index
 from outlen.zoo.manifest import MANIFEST, Manifest
 from outlen.zoo.version import MAX_MANIFEST_BYTES, REPAIR, check_file, parse_manifest, sha256
+
+_NUMBER = re.compile(r"[1-9][0-9]{0,8}")
 
 
 class Unreachable(OutlenError):
@@ -25,15 +30,37 @@ class Store(ABC):
     def where(self, path: str) -> str:
         return f"{self.location}/{path}"
 
+    def stored(self) -> Iterator[tuple[str, int]]:
+        """The names and numbers of the version folders, whatever the index says. Nothing, if it cannot be listed."""
+        for name in filter(is_name, self.folders("")):
+            for number in self.folders(name):
+                with suppress(FileNotFoundError):
+                    if _NUMBER.fullmatch(number):
+                        self.read(f"{name}/{number}/{MANIFEST}", 0)
+                        yield name, int(number)
+
+    def folders(self, path: str) -> list[str]:
+        return []
+
     def index(self, missing_ok: bool = False) -> Index:
-        try:
-            return parse_index(self.read(INDEX, MAX_INDEX_BYTES), self.where(INDEX))
-        except FileNotFoundError:
-            if missing_ok:
-                return Index()
+        """With `missing_ok`, a place that holds no version yet has an empty index."""
+        with suppress(FileNotFoundError):
+            return self._index()
+        if version := next(self.stored(), None):
+            with suppress(FileNotFoundError):  # a first publisher may have come by meanwhile
+                return self._index()
             raise OutlenError(
-                f"There is no zoo at {self.location}: it has no {INDEX}. Check the location, or publish a model to it."
-            ) from None
+                f"{self.where(INDEX)} is missing, though the zoo holds versions, such as {Ref(*version)}. Restore it "
+                f"from a copy, or rebuild it without its aliases: outlen zoo reindex --zoo {shlex.quote(self.location)}"
+            )
+        if missing_ok:
+            return Index()
+        raise OutlenError(
+            f"There is no zoo at {self.location}: it has no {INDEX}. Check the location, or publish a model to it."
+        )
+
+    def _index(self) -> Index:
+        return parse_index(self.read(INDEX, MAX_INDEX_BYTES), self.where(INDEX))
 
     def manifest(self, name: str, version: int, entry: Entry) -> tuple[Manifest, bytes]:
         """A version's manifest, checked against the index, and its bytes."""
@@ -76,5 +103,9 @@ class WritableStore(Store):
         """Put a version's files in place, in order. False if that number holds anything else."""
 
     @abstractmethod
+    def remove(self, folder: str, files: Iterable[str]) -> None:
+        """Delete the files of a version that the index no longer lists, in order."""
+
+    @abstractmethod
     def update(self, change: Callable[[Index], Index]) -> Index:
-        """Replace the index without losing another writer's change. `change` may be called more than once."""
+        """Replace or start the index, and lose no other writer's change. `change` may be called more than once."""

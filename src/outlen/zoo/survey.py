@@ -2,15 +2,15 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
+from outlen.common.home import check_name
 from outlen.errors import OutlenError
 from outlen.zoo.cache import cache_of, cached_index
 from outlen.zoo.card import tau
-from outlen.zoo.index import INDEX, Entry, Index, parse_ref, pick
+from outlen.zoo.index import INDEX, Entry, Index, Move, Ref, parse_ref, pick
 from outlen.zoo.locations import Location, default_zoos, given, open_zoo, zoo_for
 from outlen.zoo.manifest import Manifest
 from outlen.zoo.resolve import Found, as_folder
@@ -28,6 +28,25 @@ class Verdict:
     problems: list[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Listed:
+    """One version. What its manifest says is None if that cannot be read, and `problem` then says why."""
+
+    name: str
+    version: int
+    aliases: list[str]
+    published: str
+    zoo: str
+    source: str
+    problem: str | None = None
+    description: str | None = None
+    default_variant: str | None = None
+    tau: float | None = None
+    prompt_length_tau: float | None = None
+    rows: int | None = None
+    source_llms: tuple[str, ...] | None = None
+
+
 def _zoos(zoo: Location) -> list[tuple[Store, Index]]:
     if location := given(zoo):
         store = open_zoo(location)
@@ -35,7 +54,7 @@ def _zoos(zoo: Location) -> list[tuple[Store, Index]]:
     return list(default_zoos())
 
 
-def list_versions(zoo: Location, only: str | None = None) -> tuple[list[dict[str, Any]], list[str]]:
+def list_versions(zoo: Location, only: str | None = None) -> tuple[list[Listed], list[str]]:
     """A row for each version, and warnings. A damaged version is listed as such and hides no other."""
     warnings = []
     try:
@@ -45,38 +64,47 @@ def list_versions(zoo: Location, only: str | None = None) -> tuple[list[dict[str
         if not (cached := cached_index(cache)).models:
             raise
         zoos, warnings = [(cache, cached)], [f"{error} Listing only what is in the cache."]
-    rows: list[dict[str, Any]] = []
+    rows: list[Listed] = []
     for store, index in zoos:
         for name in filter(lambda name: only in (None, name), index.models):
-            if any(row["name"] == name for row in rows):
+            if any(row.name == name for row in rows):
                 warnings.append(f"Your zoo's {name} hides the bundled one. To use that: --zoo {store.location}")
             rows += [_row(store, index, name, version) for version in index.models[name].versions]
-    return rows, warnings + [row["problem"] for row in rows if row["problem"]]
+    return rows, warnings + [row.problem for row in rows if row.problem]
 
 
-def _row(store: Store, index: Index, name: str, version: int) -> dict[str, Any]:
+def _row(store: Store, index: Index, name: str, version: int) -> Listed:
     listing = index.models[name]
-    manifest, problem = None, None
+    row = Listed(
+        name=name,
+        version=version,
+        aliases=[alias for alias, target in listing.aliases.items() if target == version],
+        published=listing.versions[version].published,
+        zoo=store.location,
+        source=store.label,
+    )
     try:
         manifest, _ = store.manifest(name, version, listing.versions[version])
     except Unreachable:
         raise
     except OutlenError as error:
-        problem = str(error)
-    return {
-        "name": name,
-        "version": version,
-        "aliases": [alias for alias, target in listing.aliases.items() if target == version],
-        "published": listing.versions[version].published,
-        "default_variant": manifest and manifest.default_variant,
-        "tau": manifest and tau(manifest),
-        "prompt_length_tau": manifest and tau(manifest, "prompt_length"),
-        "rows": manifest and manifest.data.rows,
-        "source_llms": manifest and manifest.source_llms,
-        "zoo": store.location,
-        "source": store.label,
-        "problem": problem,
-    }
+        return replace(row, problem=str(error))
+    return replace(
+        row,
+        description=manifest.description,
+        default_variant=manifest.default_variant,
+        tau=tau(manifest),
+        prompt_length_tau=tau(manifest, "prompt_length"),
+        rows=manifest.data.rows,
+        source_llms=manifest.source_llms,
+    )
+
+
+def history(name: str, zoo: Location) -> tuple[Move, ...]:
+    """How a model's aliases have moved, the oldest move first."""
+    store = zoo_for(check_name(name, "model name"), zoo)
+    pick(index := store.index(), Ref(name), store.label)
+    return index.listing(name).history
 
 
 def verify(model: str | None, zoo: Location, trial: Trial) -> Iterator[Verdict]:

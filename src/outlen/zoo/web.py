@@ -1,6 +1,7 @@
 """A read-only zoo on any static web server. Uses only the standard library, so that it works on the base install."""
 
 import os
+import re
 import time
 import urllib.request
 from http.client import HTTPException, HTTPResponse
@@ -17,6 +18,11 @@ DEADLINE_S = 300.0
 MAX_REDIRECTS = 5
 
 _HUGGING_FACE = "huggingface.co"
+_HUGGING_FACE_NAMES = (_HUGGING_FACE, f"www.{_HUGGING_FACE}", "hf.co")
+# What a browser's address bar shows for a repository, or a branch or folder of it. The files are under /resolve.
+_HUGGING_FACE_PAGE = re.compile(
+    r"(?P<repository>(?:/datasets|/spaces)?/[^/]+/[^/]+)(?:/(?:tree|blob|raw|resolve)(?P<folder>/.+))?"
+)
 _HUGGING_FACE_STORAGE = (".huggingface.co", ".hf.co")
 
 
@@ -41,9 +47,9 @@ class Web(Store):
                 "A zoo's address cannot hold a password, '?' or '#'. For a private zoo, set $OUTLEN_ZOO_TOKEN."
             )
         path = quote(parts.path, safe="/%~@:+,=").removesuffix("/index.json").rstrip("/")
-        if parts.hostname == _HUGGING_FACE and path.count("/") == 2:
-            path += "/resolve/main"  # a repository's page, whose files are there
         self.location = f"{parts.scheme}://{parts.netloc}{path}"
+        if parts.hostname in _HUGGING_FACE_NAMES and (page := _HUGGING_FACE_PAGE.fullmatch(path)):
+            self.location = f"https://{_HUGGING_FACE}{page['repository']}/resolve{page['folder'] or '/main'}"
         self.label = f"the zoo at {self.location}"
         self._opener = urllib.request.build_opener(_NoRedirects)
 

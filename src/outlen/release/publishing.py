@@ -1,0 +1,74 @@
+"""Publishing, for the command and for Python alike: check the model, add it to a zoo, and register it if asked."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from outlen.errors import OutlenError
+from outlen.inference.verify import verify
+from outlen.release import mirror
+from outlen.zoo import publish as versions
+from outlen.zoo.card import baseline_warning
+from outlen.zoo.index import Ref
+from outlen.zoo.locations import Location, writable_zoo
+from outlen.zoo.resolve import Found
+from outlen.zoo.version import read_manifest
+
+if TYPE_CHECKING:
+    from outlen.tracking.registry import Registered
+
+
+@dataclass(frozen=True)
+class Publication:
+    name: str
+    version: int
+    new: bool  # False when the zoo had this model already
+    zoo: str  # its location
+    source: str  # the zoo in words, such as "your zoo"
+    path: str
+    files: dict[str, str]  # each variant's ONNX file
+    default_variant: str
+    warnings: tuple[str, ...]
+    mlflow: "Registered | None"
+
+    @property
+    def ref(self) -> str:
+        return f"{self.name}:{self.version}"
+
+
+def publish(
+    folder: str | os.PathLike[str],
+    *,
+    zoo: Location = None,
+    name: str | None = None,
+    prompt_hashes: bool = True,
+    register: bool = False,
+) -> Publication:
+    """Give a trained model the next version of its name, once its hashes and every variant's test vectors pass."""
+    if register:
+        mirror.need_mlflow()
+    folder = Path(folder).expanduser()
+    verify(Found(folder, read_manifest(folder)))
+    store = writable_zoo(zoo)
+    published = versions.publish(folder, store, name, prompt_hashes)
+    manifest = published.manifest
+    ref, place = Ref(manifest.name, manifest.version), f"{manifest.name}/{manifest.version}"
+    try:
+        registered = mirror.register(store, ref) if register else None
+    except OutlenError as error:
+        raise OutlenError(
+            f"{ref} is published, but not in MLflow. {error}\nThe same command is safe to run again."
+        ) from error
+    return Publication(
+        name=manifest.name,
+        version=manifest.version or 0,
+        new=published.new,
+        zoo=store.location,
+        source=store.label,
+        path=store.where(place),
+        files={variant: store.where(f"{place}/{spec.file}") for variant, spec in manifest.variants.items()},
+        default_variant=manifest.default_variant,
+        warnings=tuple(text for text in (baseline_warning(manifest), *published.warnings) if text),
+        mlflow=registered,
+    )

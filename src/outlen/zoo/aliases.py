@@ -1,0 +1,108 @@
+"""Moving an alias, and what its history says: where a rollback leads, and whether one is in force."""
+
+from collections.abc import Callable
+
+from outlen.errors import OutlenError
+from outlen.traces.record import now
+from outlen.zoo.index import Index, Listing, Move, Ref, pick
+from outlen.zoo.store import WritableStore
+
+PRODUCTION = "production"
+
+
+class MovedMeanwhile(OutlenError):
+    """Someone else moved the alias, so a decision that rested on its old target is out of date."""
+
+
+def move_alias(
+    store: WritableStore,
+    name: str,
+    version: int,
+    alias: str,
+    only_from: tuple[int | None, ...] | None = None,
+    *,
+    action: str = "promote",
+    reason: str = "",
+) -> tuple[int | None, list[str]]:
+    """Point an alias at a version. Returns where it pointed before, and warnings.
+
+    With `only_from`, it must still point at one of those: a comparison with any other model would be out of date.
+    """
+    seen: list[int | None] = []
+
+    def move(index: Index) -> Index:
+        pick(index, Ref(name, version), store.label)
+        present = index.models[name].aliases.get(alias)
+        if only_from is not None and present not in (*only_from, version):
+            raise MovedMeanwhile(f"Someone moved {name}@{alias} during the comparison. Run it again.")
+        if present != version or not seen:  # a retried write may find its own first attempt
+            seen.append(present)
+        if present == version:
+            return index
+        return index.with_move(name, Move(alias, version, present, action, now(), reason))
+
+    with store.writing() as warnings:
+        store.update(move)
+    return seen[-1], warnings
+
+
+def _moves(listing: Listing, alias: str) -> list[Move]:
+    """Nothing, if the alias was last moved by a tool that keeps no history."""
+    moves = [move for move in listing.history if move.alias == alias]
+    return moves if moves and moves[-1].version == listing.aliases.get(alias) else []
+
+
+def undoable(listing: Listing, alias: str) -> list[Move]:
+    """The promotions that no rollback has undone, the latest last."""
+    stack: list[Move] = []
+    for move in _moves(listing, alias):
+        if move.action == "rollback":
+            del stack[-1:]
+        elif move.action != "resume":
+            stack.append(move)
+    return stack
+
+
+def rolled_back(listing: Listing, alias: str) -> Move | None:
+    """The alias's latest move, if it went back: by a rollback, or by promoting an older version."""
+    if not (moves := _moves(listing, alias)):
+        return None
+    last = moves[-1]
+    return last if last.action == "rollback" or (last.version or 0) < (last.previous or 0) else None
+
+
+def roll_back(store: WritableStore, name: str, alias: str, check: Callable[[int], object]) -> tuple[Move, list[str]]:
+    """Undo the latest promotion, once `check` has passed the version that it leads back to."""
+    listing = store.index().listing(name)
+    last = next(reversed(undoable(listing, alias)), None)
+    # Only a refresh had a model to fall back on before the alias existed.
+    if last is None or (last.previous not in listing.versions and (last.previous or last.action != "refresh")):
+        raise OutlenError(
+            f"There is no earlier version of {name}@{alias} to go back to. Choose one of "
+            f"{', '.join(map(str, listing.versions))}, and run: outlen zoo promote {name}:N {alias}"
+        )
+    if last.previous:
+        check(last.previous)
+    move = Move(alias, last.previous, last.version, "rollback", now())
+
+    def undo(index: Index) -> Index:
+        if move in index.listing(name).history:  # a retried write found its own first attempt
+            return index
+        if _moves(index.listing(name), alias) != _moves(listing, alias):
+            raise MovedMeanwhile(f"Someone moved {name}@{alias} just now. See: outlen zoo history {name}")
+        return index.with_move(name, move)
+
+    with store.writing() as warnings:
+        store.update(undo)
+    return move, warnings
+
+
+def end_rollback(store: WritableStore, name: str, alias: str) -> None:
+    """Note in the history that refreshes may move the alias again."""
+
+    def resume(index: Index) -> Index:
+        last = rolled_back(index.listing(name), alias)
+        return index.with_move(name, Move(alias, last.version, last.version, "resume", now())) if last else index
+
+    with store.writing():
+        store.update(resume)
