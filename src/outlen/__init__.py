@@ -7,7 +7,18 @@ from typing import TYPE_CHECKING, Any
 from outlen.errors import OutlenError
 
 __version__ = "0.1.0"
-__all__ = ["Model", "OutlenError", "Prediction", "features", "follow", "hints", "load", "train"]
+__all__ = [
+    "Model",
+    "OutlenError",
+    "Prediction",
+    "evaluate",
+    "features",
+    "follow",
+    "hints",
+    "load",
+    "read_traces",
+    "train",
+]
 
 # Both libraries report usage by default, and outlen contacts only addresses that the user gave it.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -15,8 +26,10 @@ os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
 if TYPE_CHECKING:
     from outlen import features, hints
+    from outlen.evaluation.run import evaluate
     from outlen.inference.following import follow
     from outlen.inference.model import Model, Prediction, load
+    from outlen.traces.frames import read_traces
     from outlen.training import train
 
 _HOMES = {
@@ -25,7 +38,13 @@ _HOMES = {
     "load": "inference.model",
     "follow": "inference.following",
     "train": "training",
+    "evaluate": "evaluation.run",
+    "read_traces": "traces.frames",
 }
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]  # for completion in a notebook
 
 
 def __getattr__(name: str) -> Any:

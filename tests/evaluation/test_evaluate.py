@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import onnx
 import pytest
@@ -10,7 +12,7 @@ from xgboost import XGBClassifier
 
 from outlen import features
 from outlen.common.classes import class_of
-from outlen.evaluation import evaluate as evaluation
+from outlen.evaluation.assess import assess
 from outlen.evaluation.predictions import open_model, predict_traces
 from outlen.evaluation.verdict import judge
 from outlen.traces.record import Trace
@@ -23,7 +25,7 @@ from support.toy import toy_version
 def evaluate(tmp_path):
     def run(traces, **toy):
         folder = toy_version(tmp_path / f"toy{len(list(tmp_path.iterdir()))}", **toy)
-        return evaluation.evaluate(predict_traces(open_model(str(folder)), traces), resamples=60)
+        return dataclasses.asdict(assess(predict_traces(open_model(folder), traces), resamples=60))
 
     return run
 
@@ -111,11 +113,13 @@ def test_the_llm_and_the_thinking_flag_reach_the_model(evaluate):
 
 
 def test_a_sure_but_tiny_gain_is_not_better_than_prompt_length(tmp_path):
-    scored = predict_traces(open_model(str(toy_version(tmp_path / "toy"))), toy_traces())
-    result = evaluation.evaluate(scored)
+    predictions = predict_traces(open_model(str(toy_version(tmp_path / "toy"))), toy_traces())
+    result = assess(predictions, resamples=60)
     for gain, better in ((0.005, False), (0.05, True)):
-        result["metrics"]["tau_gain"], result["metrics"]["intervals"]["tau_gain"] = gain, (gain / 2, gain * 2)
-        assert judge(result, scored)["better_than_prompt_length"] is better
+        intervals = result.metrics.intervals | {"tau_gain": (gain / 2, gain * 2)}
+        metrics = dataclasses.replace(result.metrics, tau_gain=gain, intervals=intervals)
+        verdict = judge(predictions, metrics, result.baselines["prompt_length"], result.groups, {}, None)
+        assert verdict.better_than_prompt_length is better
 
 
 def test_an_exported_file_brings_its_thresholds_and_feature_set(cli, tmp_path):
@@ -162,8 +166,8 @@ def test_a_zipmap_with_a_fixed_batch_is_understood(tmp_path):
         """p = Constant<value = float[1, 3] {0.125, 0.25, 0.625}>()
         output_probability = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1, 2]>(p)""",
     )
-    scored = predict_traces(open_model(str(file)), toy_traces(2))
-    assert (scored.key.tolist(), scored.labels.tolist()) == ([0.625] * 2, [2] * 2)
+    predictions = predict_traces(open_model(str(file)), toy_traces(2))
+    assert (predictions.key.tolist(), predictions.labels.tolist()) == ([0.625] * 2, [2] * 2)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from scipy.stats import kendalltau
 from sklearn.metrics import balanced_accuracy_score, confusion_matrix, log_loss, roc_auc_score
 
 from outlen.evaluation import metrics
-from outlen.evaluation.metrics import kendall_tau, known_classes, score, tau_interval
+from outlen.evaluation.metrics import kendall_tau, known_classes, measure, tau_interval, tau_within
 
 
 def noisy(rows, seed=0):
@@ -38,38 +38,38 @@ def test_tau_leaves_out_exactly_the_pairs_whose_shorter_answer_was_cut_off(rows)
 def test_class_metrics_are_scikit_learns():
     predicted, actual = noisy(500)
     chances, classes = np.random.default_rng(1).dirichlet([1, 1, 1], 500), known_classes(actual)
-    found, ends = score(actual, predicted, probabilities=chances), classes != 1
-    assert found["pair_accuracy"] == pytest.approx(roc_auc_score(classes[ends] == 2, predicted[ends]))
-    assert found["balanced_accuracy"] == pytest.approx(balanced_accuracy_score(classes, chances.argmax(1)))
-    assert found["confusion"] == confusion_matrix(classes, chances.argmax(1)).tolist()
-    assert found["log_loss"] == pytest.approx(log_loss(classes, chances))
+    found, ends = measure(actual, predicted, probabilities=chances), classes != 1
+    assert found.pair_accuracy == pytest.approx(roc_auc_score(classes[ends] == 2, predicted[ends]))
+    assert found.balanced_accuracy == pytest.approx(balanced_accuracy_score(classes, chances.argmax(1)))
+    assert found.confusion == confusion_matrix(classes, chances.argmax(1)).tolist()
+    assert found.log_loss == pytest.approx(log_loss(classes, chances))
 
 
 def test_calibration_error_is_the_gap_between_promise_and_outcome():
     actual = [10] * 8 + [900] * 2
-    assert score(actual, actual, probabilities=[[0.8, 0, 0.2]] * 10)["calibration_error"] == pytest.approx(0)
-    assert score(actual, actual, probabilities=[[0.5, 0, 0.5]] * 10)["calibration_error"] == pytest.approx(0.2)
+    assert measure(actual, actual, probabilities=[[0.8, 0, 0.2]] * 10).calibration_error == pytest.approx(0)
+    assert measure(actual, actual, probabilities=[[0.5, 0, 0.5]] * 10).calibration_error == pytest.approx(0.2)
 
 
 def test_a_cut_off_answer_counts_only_where_its_bound_settles_the_matter():
-    found = score(
+    found = measure(
         [100, 50, 900, 300],
         [110, 2000, 1000, 100],
         censored=[False, True, True, True],
         labels=[0, 2, 2, 0],
         p90=[200, 3000, 1500, 200],
     )
-    assert found["class_rows"] == [1, 0, 1]
-    assert found["confusion"] == [[1, 0, 0], [0, 0, 0], [0, 0, 1]]
-    assert (found["pair_accuracy"], found["mae_tokens"]) == (1, 10)
-    assert found["p90_coverage"] == 0.5  # the first is covered, and the last is known not to be
+    assert found.class_rows == [1, 0, 1]
+    assert found.confusion == [[1, 0, 0], [0, 0, 0], [0, 0, 1]]
+    assert (found.pair_accuracy, found.mae_tokens) == (1, 10)
+    assert found.p90_coverage == 0.5  # the first is covered, and the last is known not to be
 
 
 @pytest.mark.parametrize("actual", [[], [5], [5, 5, 5]])
 def test_undefined_metrics_are_none(actual):
-    found = score(actual, range(len(actual)), probabilities=[[1, 0, 0]] * len(actual), p90=actual)
-    assert found["tau"] is found["pair_accuracy"] is None
-    json.dumps(found, allow_nan=False)
+    found = measure(actual, range(len(actual)), probabilities=[[1, 0, 0]] * len(actual), p90=actual)
+    assert found.tau is found.pair_accuracy is None
+    json.dumps(vars(found), allow_nan=False)
 
 
 def width(interval):
@@ -90,3 +90,18 @@ def test_subsampling_large_data_gives_the_same_interval(monkeypatch):
     whole = tau_interval(predicted, actual)
     monkeypatch.setattr(metrics, "RESAMPLE_ROWS", 200)
     assert tau_interval(predicted, actual) == pytest.approx(whole, abs=width(whole) / 8)
+
+
+@pytest.mark.parametrize("cut_share", [0, 0.3])
+def test_tau_within_is_the_mean_of_each_stratum_by_rows(cut_share):
+    rng = np.random.default_rng(3)
+    strata = rng.choice(["a", "b", "c", "d"], 400, p=[0.6, 0.2, 0.1, 0.1])
+    predicted = rng.integers(0, 12, 400) + 5 * (strata == "b")
+    actual, cut = predicted + rng.integers(0, 15, 400), rng.random(400) < cut_share
+    predicted[strata == "c"] = 7  # a coin
+    actual[strata == "d"] = 9  # nothing to order
+    parts = [strata == name for name in "abc"]
+    taus = [kendall_tau(predicted[part], actual[part], cut[part]) for part in parts]
+    wanted = np.average(taus, weights=[part.sum() for part in parts])
+    assert tau_within(predicted, actual, strata, cut) == pytest.approx(wanted)
+    assert tau_within([1, 2], [1, 2], ["a", "b"]) is None

@@ -5,6 +5,7 @@ A cut-off ("censored") answer is a lower bound. Each metric uses what that bound
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,43 @@ from outlen.common.classes import LABELS, THRESHOLDS, Thresholds
 Floats = NDArray[np.float64]
 Ints = NDArray[np.intp]
 Flags = NDArray[np.bool_]
+Interval = tuple[float, float]
+Keys = Sequence[Hashable] | NDArray[Any]
 
 RESAMPLES = 300
 RESAMPLE_ROWS = 4000
 """Larger data is resampled at about this size, and the spread is scaled down to match."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    """docs/evaluating.md defines them. None where the rows, or what the model outputs, leave one undefined."""
+
+    rows: int
+    censored_rows: int
+    class_rows: list[int]
+    tau: float | None
+    tau_within_llm: float | None  # None unless the rows mix LLMs or thinking settings
+    pair_accuracy: float | None
+    mae_tokens: float | None = None
+    median_error_tokens: float | None = None
+    bias_tokens: float | None = None
+    length_ratio: float | None = None
+    accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    confusion: list[list[int]] | None = None  # [actual][predicted]
+    log_loss: float | None = None
+    calibration_error: float | None = None
+    p90_coverage: float | None = None
+
+
+@dataclass(frozen=True)
+class Band:
+    """Rows given about the same probability: its mean, and how often it came true."""
+
+    predicted: float
+    observed: float
+    rows: int
 
 
 def kendall_tau(predicted: ArrayLike, actual: ArrayLike, censored: ArrayLike | None = None) -> float:
@@ -31,19 +65,44 @@ def kendall_tau(predicted: ArrayLike, actual: ArrayLike, censored: ArrayLike | N
 
 
 def tau_or_none(predicted: ArrayLike, actual: ArrayLike, censored: ArrayLike | None = None) -> float | None:
-    x, y = np.asarray(predicted, float), np.asarray(actual, float)
-    n = len(y)
-    if n < 2:
+    y = np.asarray(actual, float)
+    if len(y) < 2:
         return None
-    order = np.argsort(-y, kind="stable")
-    y, cut = -y[order], _flags(censored, n)[order]
-    _, ranks, ties = np.unique(x[order], return_inverse=True, return_counts=True)
-    longer = np.searchsorted(y, y)  # for each row, how many answers are longer: they are the rows before it
-    below, level = _count_in_prefix(ranks, longer)
-    ordered = int(longer[~cut].sum())
-    agreement = int((longer - level - 2 * below)[~cut].sum())
-    predicted_apart = (n * (n - 1) - int((ties * (ties - 1)).sum())) // 2 - int((longer - level)[cut].sum())
-    return agreement / math.sqrt(ordered * predicted_apart) if ordered and predicted_apart else None
+    (agreement,), (ordered,), (apart,) = _pairs(predicted, y, np.zeros(len(y), np.intp), censored)
+    return float(agreement / math.sqrt(ordered * apart)) if ordered and apart else None
+
+
+def tau_within(
+    predicted: ArrayLike, actual: ArrayLike, strata: ArrayLike, censored: ArrayLike | None = None
+) -> float | None:
+    """The mean of each stratum's tau, weighted by rows. `strata` holds names or numbers, such as each row's LLM.
+
+    A stratum whose answers have no order is left out. One whose predictions have none counts as a coin.
+    """
+    stratum = np.unique(np.asarray(strata), return_inverse=True)[1]
+    if len(stratum) < 2:
+        return None
+    agreement, ordered, apart = _pairs(predicted, np.asarray(actual, float), stratum, censored)
+    taus, weights = agreement / np.sqrt(np.maximum(ordered * apart, 1)), np.bincount(stratum) * (ordered > 0)
+    return float(np.average(taus, weights=weights)) if weights.any() else None
+
+
+def _pairs(predicted: ArrayLike, y: Floats, stratum: Ints, censored: ArrayLike | None) -> Floats:
+    """For each stratum: concordant minus discordant pairs, pairs of known order, and pairs predicted apart."""
+    # Each stratum gets its own range of ranks, above those before it, so that one pass counts them all.
+    n = len(y)
+    by_length, by_prediction = (
+        stratum * n + np.unique(values, return_inverse=True)[1] for values in (-y, np.asarray(predicted, float))
+    )
+    order = np.argsort(by_length, kind="stable")
+    by_length, stratum, cut = by_length[order], stratum[order], _flags(censored, n)[order]
+    _, ranks, ties = np.unique(by_prediction[order], return_inverse=True, return_counts=True)
+    starts, ends = np.searchsorted(stratum, stratum), np.searchsorted(by_length, by_length)
+    below, level = _count_in_prefix(ranks, ends)
+    longer, below = ends - starts, below - starts  # for each row: longer answers, and those of them predicted shorter
+    apart = (np.bincount(stratum)[stratum] - ties[ranks]) / 2 - (longer - level) * cut
+    agreement, ordered = (longer - level - 2 * below) * ~cut, longer * ~cut
+    return np.array([np.bincount(stratum, counts) for counts in (agreement, ordered, apart)], float)
 
 
 def _count_in_prefix(ranks: Ints, ends: Ints) -> tuple[Ints, Ints]:
@@ -79,16 +138,21 @@ def pair_accuracy(predicted: Floats, classes: Ints) -> float | None:
     return float(halves) / (2 * len(short) * len(long))
 
 
-def calibration(probabilities: Floats, happened: Flags, bins: int = 10) -> list[dict[str, float]]:
-    """For each band of predicted probability that has rows: the mean prediction, and how often it came true."""
+def calibration(probabilities: Floats, happened: Flags, bins: int = 10) -> list[Band]:
     band = np.clip((probabilities * bins).astype(int), 0, bins - 1)
     return [
-        {"predicted": float(probabilities[at].mean()), "observed": float(happened[at].mean()), "rows": int(at.sum())}
+        Band(float(probabilities[at].mean()), float(happened[at].mean()), int(at.sum()))
         for at in (band == b for b in np.unique(band))
     ]
 
 
-def score(
+def length_ratio(actual: Floats, expected: Floats, censored: Flags) -> float | None:
+    """Actual tokens over expected ones. A cut-off answer can show that a prediction was too low, never too high."""
+    total = np.where(censored, np.maximum(actual, expected), actual).sum()
+    return float(total / expected.sum()) if expected.sum() > 0 else None
+
+
+def measure(
     actual: ArrayLike,
     expected: ArrayLike,
     *,
@@ -96,59 +160,68 @@ def score(
     probabilities: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     p90: ArrayLike | None = None,
+    llms: ArrayLike | None = None,
     thresholds: Thresholds = THRESHOLDS,
-) -> dict[str, Any]:
-    """Every metric, safe for JSON, with None where one is undefined. docs/evaluating.md defines them.
+    in_tokens: bool = True,
+) -> Metrics:
+    """Without `in_tokens`, `expected` may be any sort key, such as the prompt's length.
 
-    `labels` are 0, 1 or 2, and default to the likeliest class. With none of `probabilities`, `labels` and `p90`,
-    `expected` may be any sort key, such as the prompt's length; its errors in tokens then mean nothing.
+    `labels` are 0, 1 or 2, and default to the likeliest class. `llms` is what `predictions.llms_of` returns.
     """
     y, x = np.asarray(actual, float), np.asarray(expected, float)
     cut = _flags(censored, len(y))
     classes = known_classes(y, cut, thresholds)
     known = classes >= 0
-    errors = np.abs(x - y)[~cut]
-    result: dict[str, Any] = {
-        "rows": len(y),
-        "censored_rows": int(cut.sum()),
-        "class_rows": np.bincount(classes[known], minlength=3).tolist(),
-        "tau": tau_or_none(x, y, cut),
-        "pair_accuracy": pair_accuracy(x, classes),
-        "mae_tokens": _mean(errors),
-        "median_error_tokens": float(np.median(errors)) if len(errors) else None,
-        "bias_tokens": _mean((x - y)[~cut]),
-        **dict.fromkeys(("accuracy", "balanced_accuracy", "confusion", "log_loss", "calibration_error")),
-        "p90_coverage": None,
-    }
-    if probabilities is not None:
+    covered = None if p90 is None else y <= np.asarray(p90, float)
+    found = Metrics(
+        rows=len(y),
+        censored_rows=int(cut.sum()),
+        class_rows=np.bincount(classes[known], minlength=3).tolist(),
+        tau=tau_or_none(x, y, cut),
+        tau_within_llm=None if llms is None else tau_within(x, y, llms, cut),
+        pair_accuracy=pair_accuracy(x, classes),
+        length_ratio=length_ratio(y, x, cut) if in_tokens else None,
+        p90_coverage=None if covered is None else _mean(covered[~(cut & covered)]),
+    )
+    if in_tokens and len(errors := (x - y)[~cut]):
+        sizes = np.abs(errors)
+        found = replace(
+            found, mae_tokens=_mean(sizes), median_error_tokens=float(np.median(sizes)), bias_tokens=_mean(errors)
+        )
+    if probabilities is not None and known.any():
         chances = np.asarray(probabilities, float).reshape(len(y), 3)
         labels = chances.argmax(axis=1) if labels is None else labels
-        if known.any():
-            chances, truth = chances[known], classes[known]
-            result["log_loss"] = _mean(-np.log(np.maximum(chances[np.arange(len(truth)), truth], 1e-7)))
-            bands = [band for c in range(3) for band in calibration(chances[:, c], truth == c)]
-            gaps = sum(band["rows"] * abs(band["predicted"] - band["observed"]) for band in bands)
-            result["calibration_error"] = gaps / chances.size
+        chances, truth = chances[known], classes[known]
+        bands = [band for c in range(3) for band in calibration(chances[:, c], truth == c)]
+        found = replace(
+            found,
+            log_loss=_mean(-np.log(np.maximum(chances[np.arange(len(truth)), truth], 1e-7))),
+            calibration_error=sum(band.rows * abs(band.predicted - band.observed) for band in bands) / chances.size,
+        )
     if labels is not None and known.any():
         cells = 3 * classes[known] + np.asarray(labels, np.intp)[known]
         confusion = np.bincount(cells, minlength=9).reshape(len(LABELS), -1)
         totals = confusion.sum(axis=1)
-        result["confusion"] = confusion.tolist()  # [actual][predicted]
-        result["accuracy"] = float(confusion.trace() / totals.sum())
-        result["balanced_accuracy"] = _mean(confusion.diagonal()[totals > 0] / totals[totals > 0])
-    if p90 is not None:
-        covered = y <= np.asarray(p90, float)
-        result["p90_coverage"] = _mean(covered[~(cut & covered)])
-    return result
+        found = replace(
+            found,
+            confusion=confusion.tolist(),
+            accuracy=float(confusion.trace() / totals.sum()),
+            balanced_accuracy=_mean(confusion.diagonal()[totals > 0] / totals[totals > 0]),
+        )
+    return found
+
+
+def score(actual: ArrayLike, expected: ArrayLike, **given: Any) -> dict[str, Any]:
+    return asdict(measure(actual, expected, in_tokens="p90" in given, **given))
 
 
 def tau_interval(
     predicted: ArrayLike,
     actual: ArrayLike,
-    groups: Sequence[Hashable] | NDArray[Any] | None = None,
+    groups: Keys | None = None,
     seed: int = 0,
     censored: ArrayLike | None = None,
-) -> tuple[float, float]:
+) -> Interval:
     """A 95% bootstrap interval of `kendall_tau`. Rows of one group are drawn together."""
     x, y = np.asarray(predicted, float), np.asarray(actual, float)
     cut = _flags(censored, len(y))
@@ -158,21 +231,21 @@ def tau_interval(
 
 
 def bootstrap(
-    measure: Callable[[Ints], dict[str, float | None]],
+    statistics: Callable[[Ints], dict[str, float | None]],
     rows: int,
-    groups: Sequence[Hashable] | NDArray[Any] | None = None,
+    groups: Keys | None = None,
     seed: int = 0,
     resamples: int = RESAMPLES,
-) -> dict[str, tuple[float, float] | None]:
-    """95% percentile intervals of whatever `measure(row numbers)` returns. None where the data can't support one."""
-    whole = measure(np.arange(rows))
+) -> dict[str, Interval | None]:
+    """95% percentile intervals of what `statistics(row numbers)` returns. None where the data can't support one."""
+    whole = statistics(np.arange(rows))
     numbers: dict[Hashable, int] = {}
     codes = np.array([numbers.setdefault(g, len(numbers)) for g in (range(rows) if groups is None else groups)])
     if len(numbers) < 2:
         return dict.fromkeys(whole)
     drawn = min(len(numbers), max(50, len(numbers) * RESAMPLE_ROWS // rows))
-    results = [measure(picked) for picked in _resamples(codes, drawn, resamples, seed)]
-    intervals: dict[str, tuple[float, float] | None] = dict.fromkeys(whole)
+    results = [statistics(picked) for picked in _resamples(codes, drawn, resamples, seed)]
+    intervals: dict[str, Interval | None] = dict.fromkeys(whole)
     for name, value in whole.items():
         values = [found for result in results if (found := result[name]) is not None]
         if value is not None and len(values) >= resamples / 2:

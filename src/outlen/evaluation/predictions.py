@@ -1,7 +1,8 @@
 """Traces beside a model's predictions for them: what `evaluate`, `simulate` and the report work from."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,31 @@ import numpy as np
 
 from outlen.common.classes import LABELS, Thresholds
 from outlen.errors import OutlenError, UsageError
-from outlen.evaluation.metrics import Flags, Floats
+from outlen.evaluation.metrics import Flags, Floats, Ints, Metrics, measure
 from outlen.inference.bare import BareModel
 from outlen.inference.model import Model, load
+from outlen.request.llm_names import llm_key
 from outlen.traces.record import Trace
+from outlen.traces.report import plural
 from outlen.zoo.manifest import HASHES, MANIFEST, Manifest
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    failed: int
+    trained_on: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """The model and the rows that a result is about."""
+
+    model: str
+    variant: str
+    thresholds: Thresholds
+    rows: int
+    trained_on_rows: int | None  # None if the model does not record what it was trained on
+    left_out: LeftOut
 
 
 @dataclass(frozen=True)
@@ -22,6 +43,7 @@ class Predictions:
     actual: Floats
     censored: Flags
     prompt_bytes: Floats
+    llms: Ints | None
     key: Floats  # what a queue is ordered by: `expected`, or P(long) for a model that predicts no lengths
     probabilities: Floats
     labels: Floats
@@ -29,11 +51,40 @@ class Predictions:
     p90: Floats | None
     thresholds: Thresholds
     manifest: Manifest | None
-    about: dict[str, Any]  # the model and the rows, as results report them
+    subject: Subject
     notes: list[str]
 
+    @property
+    def about(self) -> dict[str, Any]:
+        return asdict(self.subject)
 
-def open_model(ref: str, variant: str | None = None, zoo: str | None = None) -> Model | BareModel:
+    def metrics(self, rows: Ints | slice = slice(None), *, probabilities: bool = True) -> Metrics:
+        """Leaving out the metrics of the probabilities makes it a few times faster."""
+        return measure(
+            self.actual[rows],
+            self.key[rows],
+            censored=self.censored[rows],
+            probabilities=self.probabilities[rows] if probabilities else None,
+            labels=self.labels[rows],
+            p90=None if self.p90 is None else self.p90[rows],
+            llms=None if self.llms is None else self.llms[rows],
+            thresholds=self.thresholds,
+            in_tokens=self.expected is not None,
+        )
+
+    def prompt_length_metrics(self, rows: Ints | slice = slice(None)) -> Metrics:
+        """What ordering by the prompt's length gives on the same rows."""
+        return measure(
+            self.actual[rows],
+            self.prompt_bytes[rows],
+            censored=self.censored[rows],
+            llms=None if self.llms is None else self.llms[rows],
+            thresholds=self.thresholds,
+            in_tokens=False,
+        )
+
+
+def open_model(ref: str | os.PathLike[str], variant: str | None = None, zoo: str | None = None) -> Model | BareModel:
     """Like `outlen.load`, but `ref` may also be an ONNX file."""
     path = Path(ref)
     if not (path.is_file() or (path.suffix == ".onnx" and not path.is_dir())):
@@ -49,65 +100,93 @@ def open_model(ref: str, variant: str | None = None, zoo: str | None = None) -> 
 
 def predict_traces(model: Model | BareModel, traces: Sequence[Trace], keep_trained: bool = False) -> Predictions:
     """Predict for every trace that says something about length and that the model was not trained on."""
-    rows = [trace for trace in traces if trace.usable]
-    if not rows:
+    return predict_alike([model], traces, keep_trained)[0]
+
+
+def predict_alike(
+    models: Sequence[Model | BareModel], traces: Sequence[Trace], keep_trained: bool = False
+) -> list[Predictions]:
+    """Each model's predictions for the same rows: those that none of them was trained on."""
+    usable = [trace for trace in traces if trace.usable]
+    if not usable:
         raise OutlenError(
             f"None of the {len(traces):,} traces has an answer length. Run `outlen traces FILE` to see what they hold."
         )
-    failed = len(traces) - len(rows)
-    notes = [f"Left out {failed:,} rows that failed or have no answer length."] if failed else []
-    manifest = model.manifest if isinstance(model, Model) else None
-    overlap = None
-    if isinstance(model, Model) and HASHES in model.manifest.files:
-        seen = model.trained_on(trace.prompt for trace in rows)
-        overlap = sum(seen)
-        if overlap == len(rows) and not keep_trained:
-            raise OutlenError(
-                f"The model was trained on the prompts of all {len(rows):,} rows, so none is left for a fair test. "
-                "Give it newer traces, or pass --keep-trained for figures that flatter it."
-            )
-        if overlap and keep_trained:
-            notes.append(f"Kept {overlap:,} rows whose prompts the model was trained on. They flatter it.")
-        elif overlap:
-            notes.append(f"Left out {overlap:,} of {len(rows):,} rows: the model was trained on their prompts.")
-            rows = [trace for trace, known in zip(rows, seen, strict=True) if not known]
-    else:
-        notes.append("This model does not record its training prompts, so overlaps with them cannot be left out.")
+    failed = len(traces) - len(usable)
+    notes = [f"Left out {plural(failed, 'row')} that failed or had no answer length."] if failed else []
+    seen, overlaps = np.zeros(len(usable), bool), list[int | None]()
+    for model in models:
+        if isinstance(model, Model) and HASHES in model.manifest.files:
+            own = model.trained_on(usable)
+            seen |= own
+            overlaps.append(sum(own))
+        else:
+            overlaps.append(None)
+            notes.append(f"{_name(model)} does not record its training prompts, so overlaps cannot be left out.")
+    who = "the model" if len(models) == 1 else "one of the models"
+    if seen.all() and not keep_trained:
+        raise OutlenError(
+            f"No row is left for a fair test: {who} was trained on the requests of all {len(usable):,} rows. "
+            "Give newer traces, or pass --keep-trained (keep_trained=True in Python) for figures that flatter it."
+        )
+    if seen.any() and keep_trained:
+        notes.append(f"Kept {plural(int(seen.sum()), 'row')} whose requests {who} was trained on. They flatter it.")
+    elif seen.any():
+        notes.append(f"Left out {seen.sum():,} of {len(usable):,} rows: {who} was trained on their requests.")
+    rows = [trace for trace, known in zip(usable, seen, strict=True) if keep_trained or not known]
+    left_out = LeftOut(failed, len(usable) - len(rows))
+    return [_predictions(model, rows, own, left_out, notes) for model, own in zip(models, overlaps, strict=True)]
 
+
+def llms_of(traces: Sequence[Trace]) -> Ints | None:
+    """A number for each row's LLM and thinking setting, or None if all rows share them."""
+    numbers: dict[tuple[str, bool | None], int] = {}
+    found = [numbers.setdefault((llm_key(t.model or ""), t.wants_thinking), len(numbers)) for t in traces]
+    return np.array(found, np.intp) if len(numbers) > 1 else None
+
+
+def _name(model: Model | BareModel) -> str:
+    return model.found.describe() if isinstance(model, Model) else str(model.path)
+
+
+def _predictions(
+    model: Model | BareModel, rows: Sequence[Trace], overlap: int | None, left_out: LeftOut, notes: list[str]
+) -> Predictions:
     outputs = _predict(model, rows) if isinstance(model, Model) else model.run(trace.prompt for trace in rows)
     if not all(np.isfinite(values).all() for values in outputs.values()):
-        raise OutlenError("The model predicted NaN or infinity for some prompts. Export or train it again.")
+        raise OutlenError(f"{_name(model)} predicted NaN or infinity for some prompts. Export or train it again.")
     probabilities, expected = outputs["probabilities"], outputs.get("expected_tokens")
     if expected is None:
-        notes.append("This model predicts no lengths, so requests are ordered by its probability of a long answer.")
+        notes = [*notes, f"{_name(model)} predicts no lengths, so it orders requests by the probability of long."]
     thresholds = model.manifest.thresholds if isinstance(model, Model) else model.thresholds
     return Predictions(
         traces=rows,
         actual=np.array([trace.output_tokens for trace in rows], float),
         censored=np.array([trace.censored for trace in rows]),
         prompt_bytes=np.array([len(trace.prompt.encode("utf-8", "replace")) for trace in rows], float),
+        llms=llms_of(rows),
         key=probabilities[:, 2] if expected is None else expected,
         probabilities=probabilities,
         labels=outputs.get("label", probabilities.argmax(axis=1)),
         expected=expected,
         p90=outputs.get("p90_tokens"),
         thresholds=thresholds,
-        manifest=manifest,
-        about={
-            "model": model.found.describe() if isinstance(model, Model) else str(model.path),
-            "variant": model.variant,
-            "thresholds": list(thresholds),
-            "rows": len(rows),
-            "trained_on_rows": overlap,
-            "left_out": {"failed": failed, "trained_on": len(traces) - failed - len(rows)},
-        },
-        notes=notes,
+        manifest=model.manifest if isinstance(model, Model) else None,
+        subject=Subject(
+            model=_name(model),
+            variant=model.variant,
+            thresholds=thresholds,
+            rows=len(rows),
+            trained_on_rows=overlap,
+            left_out=left_out,
+        ),
+        notes=list(notes),
     )
 
 
 def _predict(model: Model, traces: Sequence[Trace]) -> dict[str, Floats]:
     # No max_tokens: a cut-off answer is as long as its cap, so a clamped prediction would be scored on its own input.
-    found = [model.predict(trace, max_tokens=0) for trace in traces]
+    found = model.predict_many(traces, max_tokens=0)
     return {
         "label": np.array([LABELS.index(prediction.label) for prediction in found], float),
         "probabilities": np.array([prediction.probabilities for prediction in found]),

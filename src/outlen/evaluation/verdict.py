@@ -5,11 +5,12 @@ and beyond sampling error.
 """
 
 import math
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from outlen.evaluation.predictions import Predictions
+from outlen.evaluation.records import Baseline, Breakdown, Estimates, Recent, Verdict
 from outlen.traces.grouping import ENOUGH_REQUESTS, MIN_REQUESTS
 
 TAU_GAIN = 0.02
@@ -22,107 +23,119 @@ MIXTURE_GAP = 0.1
 _PLURALS = {"llm": "LLMs", "source": "sources", "kind": "kinds"}
 
 
-def judge(result: dict[str, Any], predictions: Predictions) -> dict[str, Any]:
-    groups = result["groups"]
+def judge(
+    predictions: Predictions,
+    metrics: Estimates,
+    baseline: Baseline,
+    groups: int,
+    breakdown: Mapping[str, Breakdown],
+    recent: Recent | None,
+) -> Verdict:
     if groups < MIN_REQUESTS:
         line = (
             f"Too little to judge: {groups} independent prompts. Collect at least {MIN_REQUESTS - groups} more; "
             f"{ENOUGH_REQUESTS} in all give a firm answer."
         )
-        return {"better_than_prompt_length": None, "drifted": None, "retrain": None, "lines": [line]}
-    better, first = _against_prompt_length(result)
-    worse, changed = _degradation(result["metrics"], predictions), _traffic_changes(result, predictions)
+        return Verdict(None, None, None, [line])
+    better, first = _against_prompt_length(metrics, baseline, groups)
+    worse = degradation(metrics, predictions)
+    if recent:
+        worse.append(f"Since {recent.since} (the newest {recent.metrics.rows:,} traces): {' '.join(recent.changes)}")
+    changed = _traffic_changes(metrics, groups, predictions)
     drifted: bool | None = bool(worse or changed)
-    if predictions.manifest is None:
+    if predictions.manifest is None and not recent:
         drifted, second = None, " ".join(["Drift is unknown: a bare file has no manifest to compare with.", *worse])
     else:
-        second = (
-            " ".join(["Drifted from its manifest.", *worse, *changed]) if drifted else "No drift from its manifest."
-        )
+        second = " ".join(["Drifted.", *worse, *changed]) if drifted else "No drift from its manifest."
 
     retrain: bool | None
-    if worse or better is False:
+    if recent:
+        retrain, third = True, f"Time to retrain: run `outlen train --since {recent.since}` on these traces."
+    elif worse or better is False:
         retrain, third = True, "Time to retrain: run `outlen train` on these traces."
-        if better is False and not worse:
+        if not worse:
             third += " If that does no better, these prompts say little more about length than their size does."
     elif better is None:
         retrain, third = None, "Collect more traces before deciding whether to retrain."
     else:
         retrain, third = False, "No need to retrain" + (": the predictions still hold." if changed else ".")
-    lines = [first, second, third, *_mixtures(result)]
-    return {"better_than_prompt_length": better, "drifted": drifted, "retrain": retrain, "lines": lines}
+    return Verdict(better, drifted, retrain, [first, second, third, *_mixtures(metrics, breakdown)])
 
 
-def _against_prompt_length(result: dict[str, Any]) -> tuple[bool | None, str]:
-    metrics = result["metrics"]
-    gain, tau = metrics["intervals"]["tau_gain"], metrics["intervals"]["tau"]
+def _against_prompt_length(metrics: Estimates, baseline: Baseline, groups: int) -> tuple[bool | None, str]:
+    # A model is told each row's LLM and prompt length is not, so a mixture is judged within each.
+    name = "tau" if metrics.tau_within_llm is None else "tau_within_llm"
+    ours, theirs = getattr(metrics, name), getattr(baseline, name)
+    gain, tau = metrics.intervals[f"{name}_gain"], metrics.intervals[name]
     if not gain or not tau:
-        if result["baselines"]["prompt_length"]["tau"] is not None and metrics["tau"] is None:
+        if baseline.tau is not None and metrics.tau is None:
             return False, "Not better than prompt length: the model predicts the same for every prompt."
         return None, "The order can't be scored: the answers, or the predictions, are nearly all alike or cut off."
     figures = (
-        f"tau {metrics['tau']:.2f} against {result['baselines']['prompt_length']['tau'] or 0:.2f} "
+        f"tau {ours:.2f} against {theirs or 0:.2f}{' within each LLM' * (name != 'tau')} "
         f"(the difference is {gain[0]:+.2f} to {gain[1]:+.2f})."
     )
-    ahead = gain[0] > 0 and metrics["tau_gain"] >= TAU_GAIN
+    ahead = gain[0] > 0 and getattr(metrics, f"{name}_gain") >= TAU_GAIN
     if ahead and tau[0] > 0:
         return True, f"Better than prompt length: {figures}"
     if gain[1] < 0:
         return False, f"Worse than prompt length: {figures}"
     rival = "chance, though it beats prompt length" if ahead else "prompt length"
-    if result["groups"] < ENOUGH_REQUESTS:
+    if groups < ENOUGH_REQUESTS:
         return None, f"Too few prompts to tell it from {rival}: {figures}"
     return False, f"Not better than {rival}: {figures}"
 
 
-def _degradation(metrics: dict[str, Any], predictions: Predictions) -> list[str]:
+def degradation(metrics: Estimates, predictions: Predictions) -> list[str]:
     """Ways in which the predictions are worse than promised."""
-    promised = predictions.manifest.metrics.get(predictions.about["variant"], {}) if predictions.manifest else {}
-    intervals, found = metrics["intervals"], []
-    if (before := promised.get("tau")) is not None and intervals["tau"]:
+    promised = predictions.manifest.metrics.get(predictions.subject.variant, {}) if predictions.manifest else {}
+    found = []
+    if (before := promised.get("tau")) is not None and metrics.tau is not None and (ends := metrics.intervals["tau"]):
         # Both figures are estimates, so their errors add.
-        error = math.hypot(intervals["tau"][1] - metrics["tau"], before - (promised.get("tau_interval") or [before])[0])
-        if before - metrics["tau"] > max(TAU_DROP, error):
-            found.append(f"Tau fell from {before:.2f} to {metrics['tau']:.2f}.")
-    if interval := intervals["length_ratio"]:
-        ratio = metrics["length_ratio"]
-        if (ratio > LENGTH_FACTOR and interval[0] > 1) or (ratio < 1 / LENGTH_FACTOR and interval[1] < 1):
-            found.append(f"Answers are {ratio:.2f} times as long as predicted.")
-    if interval := intervals["p90_coverage"]:
+        error = math.hypot(ends[1] - metrics.tau, before - (promised.get("tau_interval") or [before])[0])
+        if before - metrics.tau > max(TAU_DROP, error):
+            found.append(f"Tau fell from {before:.2f} to {metrics.tau:.2f}.")
+    if is_off(metrics, 1.0):
+        found.append(f"Answers are {metrics.length_ratio:.2f} times as long as predicted.")
+    if predictions.p90 is not None and metrics.p90_coverage is not None and (ends := metrics.intervals["p90_coverage"]):
         # Under a tight cap, only the answers that p90 missed are decidable, which says nothing about the model.
-        decidable = (
-            predictions.p90 is not None
-            and (predictions.censored & (predictions.actual <= predictions.p90)).mean() < 0.25
-        )
-        if decidable and metrics["p90_coverage"] < 0.9 - COVERAGE_DROP and interval[1] < 0.85:
-            found.append(f"p90_tokens covers only {metrics['p90_coverage']:.0%} of answers.")
+        decidable = (predictions.censored & (predictions.actual <= predictions.p90)).mean() < 0.25
+        if decidable and metrics.p90_coverage < 0.9 - COVERAGE_DROP and ends[1] < 0.85:
+            found.append(f"p90_tokens covers only {metrics.p90_coverage:.0%} of answers.")
     return found
 
 
-def _traffic_changes(result: dict[str, Any], predictions: Predictions) -> list[str]:
+def is_off(metrics: Estimates, level: float) -> bool:
+    """Whether actual over expected tokens is far from `level`, and beyond sampling error."""
+    ratio, ends = metrics.length_ratio, metrics.intervals["length_ratio"]
+    if ratio is None or ends is None:
+        return False
+    return not (level / LENGTH_FACTOR <= ratio <= level * LENGTH_FACTOR or ends[0] <= level <= ends[1])
+
+
+def _traffic_changes(metrics: Estimates, groups: int, predictions: Predictions) -> list[str]:
     """Ways in which the traffic is unlike the training data. The model may cope with them."""
     if predictions.manifest is None:
         return []
     data, found = predictions.manifest.data, []
-    counts = np.array(result["metrics"]["class_rows"])
-    if sum(data.class_shares) and counts.sum() >= 0.9 * result["rows"]:
+    counts = np.array(metrics.class_rows)
+    if sum(data.class_shares) and counts.sum() >= 0.9 * metrics.rows:
         shares = counts / counts.sum()
-        if np.abs(shares - data.class_shares).max() > max(CLASS_SHIFT, 1.25 / math.sqrt(result["groups"])):
+        if np.abs(shares - data.class_shares).max() > max(CLASS_SHIFT, 1.25 / math.sqrt(groups)):
             then, now = ("/".join(f"{100 * share:.0f}" for share in values) for values in (data.class_shares, shares))
             found.append(f"The short/medium/long mix went from {then}% to {now}%.")
     before = data.median_prompt_bytes
-    margin = min(0.5, 1 / math.sqrt(result["groups"]))  # a 95% interval of the median
+    margin = min(0.5, 1 / math.sqrt(groups))  # a 95% interval of the median
     low, median, high = np.quantile(predictions.prompt_bytes, [0.5 - margin, 0.5, 0.5 + margin])
     if before and not low <= before <= high and not 1 / PROMPT_FACTOR <= median / before <= PROMPT_FACTOR:
         found.append(f"The median prompt went from {before:,.0f} to {median:,.0f} bytes.")
     return found
 
 
-def _mixtures(result: dict[str, Any]) -> list[str]:
-    tau = result["metrics"]["tau"]
+def _mixtures(metrics: Estimates, breakdown: Mapping[str, Breakdown]) -> list[str]:
     return [
-        f"The mixture flatters it: within {_PLURALS[name]}, tau averages {part['within_tau']:.2f} "
-        f"(prompt length: {part['within_prompt_length_tau']:.2f})."
-        for name, part in result["breakdown"].items()
-        if part["values"] > 1 and None not in (tau, part["within_tau"]) and tau - part["within_tau"] > MIXTURE_GAP
+        f"The mixture flatters it: within {_PLURALS[name]}, tau averages {found.within_tau:.2f} "
+        f"(prompt length: {found.within_prompt_length_tau:.2f})."
+        for name, found in breakdown.items()
+        if found.values > 1 and found.within_tau is not None and (metrics.tau or 0) - found.within_tau > MIXTURE_GAP
     ]

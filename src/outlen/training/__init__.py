@@ -1,22 +1,27 @@
 """Fit, tune, export and track."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from outlen.common.classes import THRESHOLDS, Thresholds
-from outlen.errors import needs_extra
-from outlen.traces.select import select_traces
+from outlen.errors import UsageError, needs_extra
+from outlen.traces.frames import choose
+from outlen.traces.period import Moment
+from outlen.traces.read import Data
 from outlen.training.settings import TRIALS, Run, TrainOptions
 
 _Path = str | os.PathLike[str]
 
 
 def train(
-    files: _Path | Iterable[_Path] = (),
+    files: Data = (),
     *,
+    data: Data | None = None,
     domain: str = "general",
     where: Sequence[str] = (),
+    since: Moment | None = None,
+    until: Moment | None = None,
     base: _Path | None = "general",
     trials: int = TRIALS,
     seed: int = 0,
@@ -28,8 +33,13 @@ def train(
 ) -> Run:
     """Do what `outlen train` does, without printing. `base=None` starts from scratch.
 
-    The result has `.path` and `.manifest`, and can be given to `outlen.load`.
+    The first argument, which may also be named `data`, is files, a DataFrame or records. Without it, these are the
+    traces collected for `domain`. The result has `.path` and `.manifest`, and can be given to `outlen.load`.
     """
+    if not (files is None or (isinstance(files, list | tuple) and not files)):
+        if data is not None:
+            raise UsageError("`files` and `data` are two names for the traces to train on. Give only one.")
+        data = files
     settings = TrainOptions(
         domain=domain,
         base=None if base is None else os.fspath(base),
@@ -42,6 +52,5 @@ def train(
     )
     with needs_extra("train"):
         from outlen.training.run import run
-    paths = [Path(files)] if isinstance(files, str | os.PathLike) else [Path(file) for file in files]
-    selection = select_traces(paths, domain, [where] if isinstance(where, str) else where)
+    selection = choose(data, domain, where, since=since, until=until)
     return run(selection.traces, settings, None if out is None else Path(out), notes=selection.notes)

@@ -1,0 +1,76 @@
+"""Whether the predictions got worse at some moment. Figures for the whole period would hide a change near its end."""
+
+import math
+from datetime import UTC, datetime
+
+import numpy as np
+
+from outlen.evaluation.estimates import estimate
+from outlen.evaluation.metrics import RESAMPLES, Flags, Floats, Ints
+from outlen.evaluation.predictions import Predictions
+from outlen.evaluation.records import Estimates, Recent
+from outlen.evaluation.verdict import TAU_DROP, is_off
+from outlen.traces.grouping import MIN_FAMILIES, MIN_REQUESTS
+
+# In standard errors. Every moment is tried, so the usual 2 would raise an alarm on most steady traffic.
+_SURPRISE = 3.75
+_PAUSE_S = 600  # between two replays
+
+
+def recent_change(predictions: Predictions, family: Ints, seed: int = 0, resamples: int = RESAMPLES) -> Recent | None:
+    """Finds the last change point in the level of the errors, then in the order, and reports one that does harm."""
+    times = np.array([trace.timestamp or np.nan for trace in predictions.traces])
+    rows = np.argsort(times, kind="stable")[: np.isfinite(times).sum()]
+    if len(rows) < 2 * MIN_REQUESTS:
+        return None
+    # Within one replay, time only follows the order of its file of prompts.
+    replayed = np.array([predictions.traces[row].origin == "replay" for row in rows])
+    may_begin = np.diff(times[rows], prepend=-np.inf) > np.where(replayed, _PAUSE_S, 0)
+    for signal in _signals(predictions, rows):
+        split = 0
+        while step := _change_point(signal[split:], may_begin[split:]):
+            split += step
+        if not split or min(len(set(family[part])) for part in np.split(rows, [split])) < MIN_FAMILIES:
+            continue
+        before, after = (estimate(predictions, part, family, seed, resamples)[0] for part in np.split(rows, [split]))
+        if changes := _changes(before, after):
+            since = datetime.fromtimestamp(math.floor(times[rows[split]]), UTC)
+            return Recent(f"{since:%Y-%m-%dT%H:%M:%SZ}", after, before, changes)
+    return None
+
+
+def _signals(predictions: Predictions, rows: Ints) -> list[Floats]:
+    """For each row, how much longer its answer was than predicted, and how far it is from its place in the order."""
+    actual, key = predictions.actual[rows], predictions.key[rows]
+    misplaced = np.abs(_ranks(actual) - _ranks(key))
+    if predictions.expected is None:
+        return [misplaced]
+    actual = np.where(predictions.censored[rows], np.maximum(actual, key), actual)
+    return [_ranks((actual + 1) / (key + 1)), misplaced]  # ranks, so that one looping answer is not a change
+
+
+def _ranks(values: Floats) -> Floats:
+    ordered = np.sort(values)
+    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2
+
+
+def _change_point(signal: Floats, may_begin: Flags) -> int:
+    """Where the means before and after differ most, or 0 if no difference is surprising."""
+    n, splits = len(signal), np.flatnonzero(may_begin)
+    splits = splits[(splits >= MIN_REQUESTS) & (splits <= n - MIN_REQUESTS)]
+    if not len(splits) or not np.ptp(signal):
+        return 0
+    sums = np.cumsum(signal - signal.mean())[splits - 1]
+    surprise = np.abs(sums) / (signal.std() * np.sqrt(splits * (n - splits) / n))
+    return int(splits[surprise.argmax()]) if surprise.max() > _SURPRISE else 0
+
+
+def _changes(before: Estimates, after: Estimates) -> list[str]:
+    found, then, now = [], before.length_ratio, after.length_ratio
+    # Answers that move towards their predictions are no reason to retrain.
+    if then and now and is_off(after, 1.0) and is_off(after, then) and (now > 1) == (now > then):
+        found.append(f"Answers are {now:.2f} times as long as predicted, against {then:.2f} before.")
+    old, new = before.intervals["tau"], after.intervals["tau"]
+    if old and new and before.tau is not None and after.tau is not None and old[0] - new[1] > TAU_DROP:
+        found.append(f"Tau is {after.tau:.2f}, against {before.tau:.2f} before.")
+    return found

@@ -1,0 +1,58 @@
+"""`outlen.evaluate`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from outlen.errors import UsageError
+from outlen.evaluation.assess import Evaluation, assess
+from outlen.evaluation.predictions import open_model, predict_alike
+from outlen.inference.bare import BareModel
+from outlen.inference.model import Model
+from outlen.traces.frames import choose
+from outlen.traces.period import Moment
+from outlen.traces.read import Data
+
+_Model = str | os.PathLike[str] | Model
+
+
+def evaluate(
+    model: _Model | Sequence[_Model],
+    data: Data | None = None,
+    *,
+    domain: str | None = None,
+    where: Sequence[str] = (),
+    since: Moment | None = None,
+    until: Moment | None = None,
+    keep_trained: bool = False,
+    variant: str | None = None,
+    zoo: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+) -> Evaluation:
+    """Do what `outlen evaluate` does, without printing. `data` is files, a DataFrame or records.
+
+    `model` is a name, a folder, an ONNX file, a run, a loaded model or a fitted estimator. Given a list of them, this
+    evaluates the first, and compares it with each of the others on the rows that none was trained on.
+    """
+    given = list(model) if isinstance(model, list | tuple) else [model]
+    if not given or (data is None and not domain):
+        raise UsageError("Give a model and traces: evaluate('general', df) or evaluate('general', domain='code').")
+    models = [_opened(one, variant, None if zoo is None else os.fspath(zoo)) for one in given]
+    selection = choose(data, domain, where, since=since, until=until)
+    first, *others = predict_alike(models, selection.traces, keep_trained)
+    result = assess(first, seed, against=others)
+    return replace(result, notes=[*selection.notes, *result.notes])
+
+
+def _opened(model: object, variant: str | None, zoo: str | None) -> Model | BareModel:
+    model = getattr(model, "model_", model)
+    if isinstance(model, Model):
+        if variant not in (None, model.variant):
+            raise UsageError(f"{model.name} was loaded as its {model.variant} variant. Leave out variant={variant!r}.")
+        return model
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(
+            f"A {type(model).__name__} is not a model. The first argument is a name such as 'general', a folder, a "
+            "loaded model, or a fitted estimator of outlen.sklearn."
+        )
+    return open_model(model, variant, zoo)
