@@ -12,6 +12,7 @@ from outlen.evaluation.comparison import difference
 from outlen.evaluation.predictions import open_model, predict_alike, predict_traces
 from outlen.evaluation.recent import recent_change
 from outlen.traces.record import Trace
+from outlen.traces.select import select_traces
 from outlen.zoo.manifest import Scales
 from support.evaluation import mark_trained, toy_traces, write_traces
 from support.toy import toy_version
@@ -86,7 +87,7 @@ def test_lengths_that_doubled_on_the_last_day_are_noticed(cli, tmp_path, inverte
     assert abs(datetime.fromisoformat(recent["since"]) - (START + timedelta(days=4))) < timedelta(hours=2)
     assert recent["metrics"]["length_ratio"] == pytest.approx(2, rel=0.1)
     assert f"--since {recent['since']}" in verdict["lines"][2]
-    assert cli("traces", file, "--since", recent["since"], "--json").json["rows"] == recent["metrics"]["rows"]
+    assert len(select_traces(file, since=recent["since"]).traces) == recent["metrics"]["rows"]
     assert cli("evaluate", inverted, file, "--until", "2026-03-04", "--json").json["verdict"]["retrain"] is False
 
 
