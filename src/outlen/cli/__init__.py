@@ -3,16 +3,36 @@
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import outlen
-from outlen.cli import bench_load, collect, evaluate, features, predict, serve, simulate, traces, train, zoo
+from outlen.cli import bench_load, collect, evaluate, features, predict, serve, simulate, traces, train, waits, zoo
 from outlen.cli.common import err, printable
 from outlen.errors import OutlenError, UsageError
 
+_TOPICS = {
+    "Make a predictor": ("collect-traces", "import", "traces", "train", "publish"),
+    "Serve with it": ("serve", "waits", "refresh"),
+    "Try it": ("predict", "evaluate", "simulate"),
+}
+
+
+class _ByTopic(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """In the order of use, each with its whole first sentence."""
+        left = {name: command for name, command in self.commands.items() if not command.hidden}
+        width = max(map(len, left))
+        for topic, names in {**_TOPICS, "More": sorted(left)}.items():
+            rows = [(name.ljust(width), left.pop(name).get_short_help_str(200)) for name in names if name in left]
+            with formatter.section(topic):
+                formatter.write_dl(rows)
+
+
 app = typer.Typer(
+    cls=_ByTopic,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # they can show local variables, which hold prompts
@@ -21,7 +41,7 @@ app = typer.Typer(
 )
 bench = typer.Typer(no_args_is_help=True, help="Measure outlen's speed, or a server under load.")
 
-for module in (collect, traces, train, zoo, predict, features, evaluate, simulate, serve, bench_load):
+for module in (collect, traces, train, zoo, predict, features, evaluate, simulate, serve, waits, bench_load):
     module.register(app, bench)
 app.add_typer(bench, name="bench")
 
@@ -42,6 +62,11 @@ def _root(
       outlen collect-traces --backend http://localhost:11434 --model llama3.2 --prompts recipes --domain recipes
       outlen train --domain recipes
       outlen publish <the folder that train printed>
+
+    With a deployment running, one command queues its requests, learns from them and shows the saving at /outlen/:
+
+    \b
+      outlen serve --backend http://localhost:11434 --domain chat --learn
     """
 
 

@@ -8,6 +8,7 @@ from outlen.proxy.options import ServeOptions
 from outlen.proxy.predicting import open_predicting
 from outlen.proxy.replicas import Pool
 from outlen.proxy.scheduler import Scheduler
+from outlen.proxy.status import PATHS, Status
 
 
 def serve(options: ServeOptions, notices: Notices) -> Served:
@@ -21,6 +22,9 @@ def serve(options: ServeOptions, notices: Notices) -> Served:
 
         def make_gate(pool: Pool) -> Gate:
             scheduler = Scheduler(pool, predicting, options, notices, recorder)
+            status = Status(scheduler.snapshot, lambda: predicting.model.found.ref)
+            scheduler.on_finished.append(status.add)
+            scheduler.routes |= {("GET", path): status.page for path in PATHS}
             return scheduler
 
         return Served(running.run(route, notices, recorder, make_gate), recorder)

@@ -5,11 +5,9 @@ import os
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 import outlen
@@ -18,6 +16,7 @@ from outlen.evaluation.evaluate import evaluate
 from outlen.evaluation.predictions import Predictions, predict_traces
 from outlen.inference.model import load
 from outlen.reporting import plots, tables
+from outlen.reporting.pages import render
 from outlen.reporting.tables import Result
 from outlen.simulation.simulate import Scenario, simulate
 from outlen.traces.record import Trace, now
@@ -87,30 +86,26 @@ def _write(
     if manifest:
         name = f"{manifest.name}:{manifest.version}" if manifest.version else manifest.name
     gains = steady["policies"]["predicted"]["gains"]
-    template = resources.files(__package__).joinpath("report.html").read_text("utf-8")
-    page = (
-        jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-        .from_string(template)
-        .render(
-            title=f"{'Training' if is_run else 'Evaluation'} report: {name}",
-            subtitle=f"The {result['variant']} variant on {result['rows']:,} {'held-out ' * is_run}traces. "
-            f"Short is under {predictions.thresholds[0]:,} tokens, and long is {predictions.thresholds[1]:,} or more.",
-            verdict=verdict,
-            good=result["verdict"]["better_than_prompt_length"] and (is_run or not result["verdict"]["retrain"]),
-            figures=[
-                (number(metrics["tau"], ".2f"), "Kendall's tau-b: 0 is a coin, 1 is perfect"),
-                (number(metrics["pair_accuracy"], ".0%"), "of (short, long) pairs in the right order"),
-                (number(metrics["p90_coverage"], ".0%"), "of answers within p90_tokens; the aim is 90%"),
-                (number(gains["mean_wait_change"], "+.0%"), "mean wait at load 0.8, simulated"),
-            ],
-            warnings=[*(manifest.warnings if manifest and is_run else ()), *result["notes"]],
-            sections=sections,
-            footer=f"Written by outlen {outlen.__version__} on {now()[:10]}. "
-            + ("This page contains prompts." if show_prompts else "This page contains no prompts."),
-        )
+    page = render(
+        "report.html",
+        title=f"{'Training' if is_run else 'Evaluation'} report: {name}",
+        subtitle=f"The {result['variant']} variant on {result['rows']:,} {'held-out ' * is_run}traces. "
+        f"Short is under {predictions.thresholds[0]:,} tokens, and long is {predictions.thresholds[1]:,} or more.",
+        verdict=verdict,
+        good=result["verdict"]["better_than_prompt_length"] and (is_run or not result["verdict"]["retrain"]),
+        figures=[
+            (number(metrics["tau"], ".2f"), "Kendall's tau-b: 0 is a coin, 1 is perfect"),
+            (number(metrics["pair_accuracy"], ".0%"), "of (short, long) pairs in the right order"),
+            (number(metrics["p90_coverage"], ".0%"), "of answers within p90_tokens; the aim is 90%"),
+            (number(gains["mean_wait_change"], "+.0%"), "mean wait at load 0.8, simulated"),
+        ],
+        warnings=[*(manifest.warnings if manifest and is_run else ()), *result["notes"]],
+        sections=sections,
+        footer=f"Written by outlen {outlen.__version__} on {now()[:10]}. "
+        + ("This page contains prompts." if show_prompts else "This page contains no prompts."),
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "w", encoding="utf-8", errors="replace") as file:
+    with open(path, "wb") as file:
         if show_prompts and path.is_file():
             os.chmod(path, 0o600)  # before anything is in it
         file.write(page)

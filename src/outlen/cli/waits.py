@@ -1,0 +1,51 @@
+"""`outlen waits`."""
+
+from typing import Annotated
+
+import typer
+
+from outlen.cli.common import Json, VariantName, Zoo, note, print_blocks, print_json
+from outlen.cli.traces import Files, Where, reads_traces
+from outlen.traces.options import ReadOptions
+from outlen.traces.report import ReadReport
+
+
+def register(app: typer.Typer, bench: typer.Typer) -> None:
+    app.command()(waits)
+
+
+@reads_traces
+def waits(
+    files: Files = None,
+    domain: Annotated[str | None, typer.Option(metavar="D", help="Default: every domain.")] = None,
+    model: Annotated[
+        str, typer.Option("--model", metavar="MODEL", help="The predictor, for traces that serve did not write.")
+    ] = "general",
+    where: Where = None,
+    zoo: Zoo = None,
+    variant: VariantName = None,
+    as_json: Json = False,
+    *,
+    options: ReadOptions,
+) -> None:
+    """Show what people waited, and whether outlen is helping.
+
+    Beside the measured waits it estimates those of arrival order. For traces from `serve --shadow` or
+    `collect-traces --listen`, it estimates what switching on would give. `serve` shows the same live at /outlen/.
+
+    \b
+      outlen waits --domain chat --since 7d
+      outlen waits traces.jsonl --model chat@production
+    """
+    from outlen.reporting import waits as words
+    from outlen.simulation.observed import waits_in_traces
+    from outlen.traces.select import stream_traces
+
+    report = ReadReport()
+    result = waits_in_traces(stream_traces(files, domain, where or (), options, report)[2], model, zoo, variant)
+    for line in (*report.lines(), *words.left_out(result)):
+        note(line)
+    if as_json:
+        print_json(result)
+    else:
+        print_blocks(*words.blocks(result))

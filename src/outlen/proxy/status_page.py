@@ -1,0 +1,120 @@
+"""What the status page says. It is given no prompt, and the template escapes all that it is given."""
+
+import base64
+import hashlib
+
+import outlen
+from outlen.common.table import Table, number
+from outlen.proxy.snapshot import Snapshot
+from outlen.reporting import waits as words
+from outlen.reporting.pages import STYLE, render
+from outlen.simulation.observed import FEW, Accuracy, Comparison
+from outlen.traces.record import now
+from outlen.traces.report import plural
+
+MAX_LISTED = 10
+
+# A reload would lose the reader's place, and end on the browser's error page at the first restart.
+_SCRIPT = """
+async function refresh() {
+  if (!document.hidden && getSelection().isCollapsed) {
+    let main = null;
+    try {
+      const reply = await fetch(location.href, {signal: AbortSignal.timeout(10000)});
+      if (reply.ok) main = new DOMParser().parseFromString(await reply.text(), "text/html").querySelector("main");
+    } catch {}
+    document.getElementById("stale").hidden = main !== null;
+    if (main) {
+      const tables = () => [...document.querySelectorAll(".table")], offsets = tables().map(each => each.scrollLeft);
+      document.querySelector("main").replaceWith(main);
+      tables().forEach((each, at) => each.scrollLeft = offsets[at]);
+    }
+  }
+  setTimeout(refresh, 3000);
+}
+setTimeout(refresh, 3000);
+"""
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+HEADERS = {
+    "Content-Security-Policy": f"default-src 'none'; style-src {_hash(STYLE)}; script-src {_hash(_SCRIPT)}; "
+    "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+def render_status(snapshot: Snapshot, waits: Comparison | None, accuracy: Accuracy | None) -> bytes:
+    order = "in arrival order (--shadow)" if snapshot.shadow else "shortest first"
+    sections = [("Now", [], _now(snapshot)), ("Model", _model(snapshot, accuracy), [])]
+    if waits:
+        sections.append(("Waits", [f"The last {words.scope(waits)} {words.load(waits)}"], words.tables(waits)))
+    return render(
+        "status.html",
+        script=_SCRIPT,
+        subtitle=f"Serving {order}. Updated at {now()[11:19]} UTC.",
+        warnings=[f"The backend {each.url} is down." for each in snapshot.replicas if not each.up],
+        tone={"helps": "good", "harms": "bad"}.get(waits.verdict if waits else "", ""),
+        verdict=words.verdict(waits) if waits else [_nothing_yet(snapshot)],
+        figures=_figures(snapshot, waits),
+        sections=sections,
+        footer=[
+            *([" ".join(["* Limits of the estimate:", *words.limits(waits)])] if waits else []),
+            f"outlen {outlen.__version__}. For a longer period, record with `--domain D` and run `outlen waits`.",
+        ],
+    )
+
+
+def _nothing_yet(snapshot: Snapshot) -> str:
+    if not snapshot.replicas:
+        return "With no --backend there is no queue. Predictions are served at /outlen/predict."
+    return "No request has finished yet. Point your clients at this address, without /outlen/."
+
+
+def _figures(snapshot: Snapshot, waits: Comparison | None) -> list[tuple[str, str]]:
+    found = [(f"{len(snapshot.waiting):,}", "waiting now"), (f"{len(snapshot.running):,}", "being answered")]
+    if waits and waits.verdict in ("helps", "harms"):
+        did = "would be " * snapshot.shadow + ("saved" if waits.verdict == "helps" else "added")
+        found.append((words.duration(abs(waits.saved_s)), f"of waiting {did}, estimated"))
+        found.append((words.change(waits.all), "mean wait, against arrival order"))
+    return found
+
+
+def _now(snapshot: Snapshot) -> list[Table]:
+    replicas = [
+        [
+            f"{at}: {each.url}",
+            "up" if each.up else "down",
+            f"{each.active:,}",
+            f"{each.slots:,}",
+            ", ".join(map(words.name, each.loaded[:MAX_LISTED])),
+        ]
+        for at, each in enumerate(snapshot.replicas)
+    ]
+    tables = [Table("Replicas", ["", "state", "active", "slots", "loaded"], replicas, labels=2, remarks=1)]
+    requests = [
+        [
+            "waiting" if each.running_s is None else f"on replica {each.replica}",
+            words.name(each.client) + f" ({each.priority})" * (each.priority != "normal"),
+            words.name(each.llm),
+            number(each.predicted_tokens, ",.0f"),
+            words.duration(each.held_s),
+            "" if each.running_s is None else words.duration(each.running_s),
+        ]
+        for each in (*snapshot.running[:MAX_LISTED], *snapshot.waiting[:MAX_LISTED])
+    ]
+    if requests:
+        unlisted = len(snapshot.running) + len(snapshot.waiting) - len(requests)
+        title = "The queue, oldest first" + f" (and {plural(unlisted, 'more request')})" * bool(unlisted)
+        tables.append(Table(title, ["", "client", "LLM", "predicted tokens", "waited", "ran"], requests, labels=3))
+    return tables if replicas else []
+
+
+def _model(snapshot: Snapshot, accuracy: Accuracy | None) -> list[str]:
+    scores = words.accuracy(accuracy) if accuracy else f"It is scored once {FEW} answers have come."
+    return [f"Predicting with `{words.name(snapshot.model)}` ({snapshot.variant}). {scores}"]

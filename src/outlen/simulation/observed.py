@@ -1,0 +1,269 @@
+"""Is it helping? What requests waited, beside what the other order would have given the same requests."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Literal, get_args
+
+import numpy as np
+
+from outlen.common.classes import LABELS, THRESHOLDS
+from outlen.errors import OutlenError
+from outlen.evaluation.metrics import Floats, Ints, tau_or_none
+from outlen.simulation.observed_backend import NOISE_S, Lane, busy_shares, find_lanes, whole_waits
+from outlen.simulation.observed_replay import expected_seconds, gave_up, replay
+from outlen.simulation.observed_visits import UNMARKED, Mode, TraceVisits, Visits, gather, numbered
+from outlen.traces.record import Trace
+
+FEW = 20
+"""Fewer requests than this get figures, but no verdict."""
+MATTERS = 0.03
+"""A change in the mean wait counts when it is this share of a request's whole time."""
+WORST = 5
+ACCURACY_ROWS = 1000
+_LARGEST, _HARDEST_HIT = 8, 4  # of many clients or LLMs, these are listed
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+Verdict = Literal["helps", "nothing", "harms", "too_few"]
+Cause = Literal["no_queue", "queue_in_backend", "little_to_gain", "priorities", "poor_predictions"]
+
+
+@dataclass(frozen=True)
+class Times:
+    mean_s: float
+    p50_s: float
+    p95_s: float
+    max_s: float
+
+
+@dataclass(frozen=True)
+class Group:
+    """Waits in both orders. In the mode `serve`, `outlen` was measured; otherwise `arrival_order` was."""
+
+    name: str
+    requests: int
+    outlen: Times
+    arrival_order: Times
+
+
+@dataclass(frozen=True)
+class LongWait:
+    time: str
+    client: str
+    llm: str
+    status: str
+    output_tokens: float | None
+    predicted_tokens: float | None
+    outlen_s: float
+    arrival_order_s: float
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Of the latest predictor, on its newest answers."""
+
+    predictor: str
+    answers: int
+    tau: float | None
+    length_ratio: float | None  # actual over predicted tokens
+
+
+@dataclass(frozen=True)
+class Backend:
+    busy_share: float | None  # of the time
+    busiest_hour_share: float | None
+    waited_share: float  # of the requests
+    inside_share: float | None  # of all waiting, that which came after outlen had passed the request on
+    slots: int | None  # the usual number, over all replicas, when requests waited
+    slots_for_each_llm: bool
+    misfit_share: float  # of the time served, how much those slots do not explain
+    waits_inferred: bool  # mostly worked out from when answers ended, since the backend reports none
+
+
+@dataclass(frozen=True)
+class Comparison:
+    mode: Mode
+    first: str
+    last: str
+    verdict: Verdict
+    cause: Cause | None  # why it does not help
+    saved_s: float  # over all requests; negative is harm
+    mean_service_s: float
+    best_mean_wait_s: float | None  # with perfect predictions; worked out only where it does not help
+    gained: int  # requests
+    paid: int
+    most_paid_s: float
+    cancelled: int
+    gave_up: int  # of those, before their turn came
+    failed: int
+    all: Group
+    by_class: list[Group]
+    by_client: list[Group]
+    by_llm: list[Group]
+    by_day: list[Group]  # in UTC
+    worst: list[LongWait]
+    backend: Backend
+    accuracy: Accuracy | None
+
+
+@dataclass(frozen=True)
+class Waits:
+    comparisons: list[Comparison]  # one for each mode in the traces, the latest first
+    left_out: dict[str, int]  # replayed, untimed or refused
+    mode_inferred: bool  # some traces do not say whether --shadow was on
+    trained_on: bool  # the predictor has learnt from the recorded traces, which flatters it
+
+
+def waits_in_traces(traces: Iterable[Trace], model: str, zoo: str | None = None, variant: str | None = None) -> Waits:
+    """The result of `outlen waits`. `model` predicts for the traces that `serve` did not write."""
+    reader = TraceVisits(model, zoo, variant)
+    visits = gather(reader(traces))
+    if not len(visits):
+        raise OutlenError(_nothing_to_read(reader.left_out))
+    if (unmarked := visits["mode"] == UNMARKED).any():
+        visits["mode"][unmarked] = "serve" if _reordered(visits[unmarked]) else "shadow"
+    found = [compare(own, mode) for mode in get_args(Mode) if len(own := visits[visits["mode"] == mode])]
+    found.sort(key=lambda each: (each.verdict != "too_few", each.last), reverse=True)
+    return Waits(found, dict(reader.left_out), bool(unmarked.any()), reader.flattered)
+
+
+def _nothing_to_read(left_out: dict[str, int]) -> str:
+    if set(left_out) == {"refused"}:
+        return "Every request in these traces failed before it was answered. `outlen traces` shows why."
+    why = "were replayed from a file of prompts" if "replayed" in left_out else "have no `time` and `latency_ms`"
+    return (
+        f"These traces {why}, so they hold nobody's waits. Record some with `outlen serve --backend URL --shadow "
+        "--domain D`, or see what a queue would do with these by `outlen simulate MODEL FILE`."
+    )
+
+
+def _reordered(visits: Visits) -> bool:
+    """Whether requests began before earlier ones for the same LLM more often than retries would explain."""
+    visits = visits[visits["status"] == "ok"]
+    overtook, started = 0, visits["arrived"] + np.nan_to_num(visits["wait"])
+    for rows in _members(numbered(visits["llm"])[0]):
+        overtook += int((np.maximum.accumulate(started[rows]) - started[rows] > NOISE_S).sum())
+    return bool(overtook > 0.01 * (visits["wait"] > NOISE_S).sum())
+
+
+def compare(visits: Visits, mode: Mode) -> Comparison:
+    """`visits` is not empty."""
+    visits, began = visits.copy(), float(visits["arrived"][0])
+    visits["arrived"] -= began  # seconds since the epoch are too coarse to add up
+    wait, inferred_slots = whole_waits(visits)
+    service, lanes = visits["latency"] - wait, find_lanes(visits, wait)
+    other = replay(visits, wait, lanes, None if mode == "serve" else expected_seconds(visits, wait))
+    outlen, in_order = (wait, other) if mode == "serve" else (other, wait)
+    waits = np.stack([outlen, in_order])
+
+    extra, matters = outlen - in_order, max(MATTERS * float((in_order + service).mean()), NOISE_S / 10)
+    verdict: Verdict = "helps" if -extra.mean() > matters else "harms" if extra.mean() > matters else "nothing"
+    backend = _backend(visits, wait, lanes)
+    best, cause = None, None
+    if verdict != "helps":
+        best = float(replay(visits, wait, lanes, service).mean())
+        cause = _cause(visits, mode, backend, float(in_order.mean()), best, matters)
+    noticed = np.abs(extra) > np.maximum(MATTERS * (in_order + service), NOISE_S)
+    classes = np.where(visits["status"] == "ok", np.searchsorted(THRESHOLDS, visits["tokens"], "right"), 3)
+    classes[np.isnan(visits["tokens"]) & (classes < 3)] = 4
+    days, day_numbers = np.unique((visits["arrived"] + began) // 86400, return_inverse=True)
+    return Comparison(
+        mode=mode,
+        first=_time(began),
+        last=_time(began + visits["arrived"][-1]),
+        verdict="too_few" if len(visits) < FEW else verdict,
+        cause=cause,
+        saved_s=-float(extra.sum()),
+        mean_service_s=float(service.mean()),
+        best_mean_wait_s=best,
+        gained=int((noticed & (extra < 0)).sum()),
+        paid=int((noticed & (extra > 0)).sum()),
+        most_paid_s=float(extra[noticed].max(initial=0)),
+        cancelled=int((visits["status"] == "cancelled").sum()),
+        gave_up=int(gave_up(visits, wait).sum()),
+        failed=int((visits["status"] == "error").sum()),
+        all=_group("all", waits),
+        by_class=_groups(waits, classes, [*LABELS, "unfinished", "uncounted"]),
+        by_client=_notable(waits, *numbered(visits["client"])),
+        by_llm=_notable(waits, *numbered(visits["llm"])),
+        by_day=_groups(waits, day_numbers, [_time(day * 86400)[:10] for day in days]),
+        worst=[
+            _long_wait(visits[row], began, *waits[:, row].tolist())
+            for row in np.argsort(-wait, kind="stable")[:WORST]
+            if wait[row] > NOISE_S
+        ],
+        backend=backend,
+        accuracy=accuracy(visits, str(next((name for name in visits["predictor"][::-1] if name), ""))),
+    )
+
+
+def _cause(visits: Visits, mode: Mode, backend: Backend, in_order: float, best: float, matters: float) -> Cause:
+    if in_order <= 2 * matters:
+        return "no_queue"
+    if mode == "serve" and (backend.inside_share or 0) > 0.5:
+        return "queue_in_backend"
+    if len(set(visits["priority"]) - {""}) > 1:
+        return "priorities"
+    return "little_to_gain" if in_order - best <= 2 * matters else "poor_predictions"
+
+
+def _backend(visits: Visits, wait: Floats, lanes: Sequence[Lane]) -> Backend:
+    slots, served = np.concatenate([lane.slots for lane in lanes]), float((visits["latency"] - wait).sum())
+    inside = np.maximum(wait - visits["held"], 0)
+    known = ~np.isnan(inside)
+    return Backend(
+        *busy_shares(visits["arrived"] + wait, visits["arrived"] + visits["latency"]),
+        waited_share=float((wait > NOISE_S).mean()),
+        inside_share=float(inside[known].sum() / wait[known].sum()) if wait[known].any() else None,
+        slots=int(np.bincount(slots[slots > 0]).argmax()) if slots.any() else None,
+        slots_for_each_llm=len(lanes) > 1,
+        misfit_share=sum(lane.misfit_s for lane in lanes) / served if served else 0.0,
+        waits_inferred=bool(np.isnan(visits["wait"]).mean() > 0.5),
+    )
+
+
+def accuracy(visits: Visits, predictor: str) -> Accuracy | None:
+    scored = (visits["status"] == "ok") & (visits["tokens"] >= 0) & (visits["predicted"] >= 0)
+    rows = visits[np.flatnonzero(scored & (visits["predictor"] == predictor))[-ACCURACY_ROWS:]]
+    if not len(rows):
+        return None
+    # An answer cut off by its cap counts as it stands in the ratio, since the prediction is capped too.
+    predicted = float(rows["predicted"].sum())
+    ratio = float(rows["tokens"].sum()) / predicted if predicted else None
+    return Accuracy(predictor, len(rows), tau_or_none(rows["predicted"], rows["tokens"], rows["cut_off"]), ratio)
+
+
+def _group(name: str, waits: Floats) -> Group:
+    figures = np.vstack([waits.mean(axis=1), np.percentile(waits, [50, 95, 100], axis=1)]).T.tolist()
+    return Group(name, waits.shape[1], Times(*figures[0]), Times(*figures[1]))
+
+
+def _members(numbers: Ints) -> list[Ints]:
+    return np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers))[:-1])
+
+
+def _groups(waits: Floats, numbers: Ints, names: Sequence[str]) -> list[Group]:
+    return [_group(names[at], waits[:, rows]) for at, rows in enumerate(_members(numbers)) if len(rows)]
+
+
+def _notable(waits: Floats, numbers: Ints, names: Sequence[str]) -> list[Group]:
+    """The largest groups, and those that paid most, however small: one person beside a batch job must not vanish."""
+    kept = np.argsort(-np.bincount(numbers), kind="stable")
+    if len(kept) > _LARGEST + _HARDEST_HIT:
+        rest, paid = kept[_LARGEST:], np.bincount(numbers, waits[0] - waits[1])
+        kept = np.append(kept[:_LARGEST], rest[np.argsort(-paid[rest], kind="stable")[:_HARDEST_HIT]])
+    places = np.full(len(names), len(kept))
+    places[kept] = np.arange(len(kept))
+    shown = [names[number] or "(not given)" for number in kept]
+    return _groups(waits, places[numbers], [*shown, f"({len(names) - len(kept):,} more)"])
+
+
+def _long_wait(visit: np.void, began: float, outlen: float, in_order: float) -> LongWait:
+    tokens, predicted = (None if math.isnan(visit[name]) else float(visit[name]) for name in ("tokens", "predicted"))
+    arrived = _time(began + visit["arrived"])
+    return LongWait(arrived, visit["client"], visit["llm"], visit["status"], tokens, predicted, outlen, in_order)
+
+
+def _time(seconds: float) -> str:
+    return (_EPOCH + timedelta(seconds=seconds)).isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,48 @@
+"""What the same requests would have waited in another order."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from outlen.evaluation.metrics import Floats
+from outlen.scheduling.policy import DEFAULT_AGEING
+from outlen.simulation import queueing
+from outlen.simulation.observed_backend import NOISE_S, Lane
+from outlen.simulation.observed_visits import Visits, numbered
+
+
+def replay(visits: Visits, wait: Floats, lanes: Sequence[Lane], expected: Floats | None) -> Floats:
+    """Each request's wait in arrival order, or given the seconds `expected` of each, under `serve`'s defaults."""
+    result, service = wait.copy(), visits["latency"] - wait
+    for lane in lanes:
+        # An outage holds up any order alike, so the replay runs on a clock that stands still during one.
+        clock = np.maximum.accumulate(lane.moments - lane.stalled)
+        for slots in np.unique(lane.slots[lane.slots > 0]).tolist():
+            rows = lane.rows[lane.slots == slots]
+            before = np.interp(visits["arrived"][rows], lane.moments, lane.stalled)
+            arrivals = np.maximum.accumulate(visits["arrived"][rows] - before)
+            if expected is None:
+                own = queueing.waits(arrivals, service[rows], np.zeros(len(rows)), slots)
+            else:
+                own = queueing.waits(arrivals, service[rows], expected[rows], slots, DEFAULT_AGEING)
+            after = lane.stalled[np.searchsorted(clock, arrivals + own + NOISE_S / 10) - 1]
+            result[rows] = own + np.maximum(after - before, 0)
+    return np.where(gave_up(visits, wait), np.minimum(result, wait), result)
+
+
+def gave_up(visits: Visits, wait: Floats) -> "np.ndarray":
+    """Those whose client left before their turn came."""
+    return np.asarray((visits["status"] == "cancelled") & (visits["latency"] - wait < NOISE_S) & (wait > NOISE_S))
+
+
+def expected_seconds(visits: Visits, wait: Floats) -> Floats:
+    """What `serve` would rank each request by: its prompt's time, and its predicted tokens at its LLM's speed."""
+    service, (llms, _) = visits["latency"] - wait, numbered(visits["llm"])
+    prefill = np.clip(np.nan_to_num(visits["prefill"]), 0, service)
+    timed = (visits["status"] == "ok") & (visits["tokens"] > 0)
+    seconds = np.bincount(llms, np.where(timed, service - prefill, 0))
+    tokens = np.bincount(llms, np.where(timed, visits["tokens"], 0))
+    per_token = np.where(tokens > 0, seconds / np.maximum(tokens, 1), seconds.sum() / max(tokens.sum(), 1))
+    known = visits["predicted"][~np.isnan(visits["predicted"])]
+    predicted = np.nan_to_num(visits["predicted"], nan=float(np.median(known)) if len(known) else 0.0)
+    return np.asarray(prefill + predicted * per_token[llms])

@@ -1,0 +1,197 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from outlen.cli.common import print_json
+from outlen.reporting import waits as words
+from outlen.simulation.observed import waits_in_traces
+from support.evaluation import write_traces
+from support.toy import toy_version
+from support.waits import Day, visit
+
+
+def compared(traces):
+    (only,) = waits_in_traces(traces, "general").comparisons
+    return only
+
+
+def said(traces):
+    return " ".join(words.verdict(compared(traces)))
+
+
+def means(own):
+    return own.all.outlen.mean_s, own.all.arrival_order.mean_s
+
+
+def truth(*days):
+    waits = np.hstack([[day.reordered, day.in_order] for day in days])
+    return pytest.approx(tuple(waits.mean(axis=1)), rel=0.01)
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize("slots", [1, 3])
+@pytest.mark.parametrize("mode", ["serve", "shadow"])
+def test_either_order_is_recovered_from_the_other(mode, slots, old):
+    day = Day(slots=slots)
+    own = compared(day.traces(mode, old=old)[::-1])
+    assert (own.mode, own.verdict, own.backend.slots) == (mode, "helps", slots)
+    assert means(own) == truth(day)
+    assert own.saved_s == pytest.approx((day.in_order - day.reordered).sum(), rel=0.02)
+    assert own.most_paid_s == pytest.approx((day.reordered - day.in_order).max(), rel=0.02)
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_waits_that_a_backend_does_not_report_are_worked_out(slots, streamed):
+    day = Day(slots=slots)
+    traces = [
+        replace(trace, queue_ms=None, ttft_ms=trace.queue_ms + 5 if streamed else None)
+        for trace in day.traces("recorded")
+    ]
+    own = compared(traces)
+    assert own.backend.slots == slots and own.backend.waits_inferred
+    assert own.all.arrival_order.mean_s == pytest.approx(day.in_order.mean(), rel=0.01)
+
+
+def test_a_replica_that_joins_later_counts_only_from_then():
+    one, two = Day(slots=1), Day(slots=2, seed=1)
+    assert means(compared([*one.traces("serve"), *two.traces("serve", start=86400)])) == truth(one, two)
+
+
+def test_llms_with_slots_of_their_own_are_told_from_llms_that_share():
+    a, b = Day(), Day(seed=1, load=0.6)
+    apart = compared([*a.traces("serve", model="a"), *b.traces("serve", model="b:latest")])
+    assert apart.backend.slots_for_each_llm and means(apart) == truth(a, b)
+    assert [group.name for group in apart.by_llm] == ["a", "b"]
+    shared = compared([replace(trace, model="ab"[n % 2]) for n, trace in enumerate(a.traces("serve"))])
+    assert not shared.backend.slots_for_each_llm and means(shared) == truth(a)
+
+
+def test_a_backends_bookkeeping_is_not_a_queue():
+    rng = np.random.default_rng(0)
+    own = compared([visit(n + rng.random(), rng.random() * 0.06, 3.0, shadow=True) for n in range(200)])
+    assert (own.verdict, own.cause) == ("nothing", "no_queue")
+
+
+def test_an_outage_is_not_blamed_on_the_order():
+    traces = [visit(0, 0, 1), *(visit(0.5 + n / 100, 60 + n - n / 100, 1) for n in range(30))]
+    own = compared(traces)
+    assert own.verdict == "nothing" and own.all.arrival_order.mean_s == pytest.approx(own.all.outlen.mean_s)
+
+
+def test_one_worked_by_hand():
+    # The second is long and lets the third by; the fourth leaves before its turn.
+    traces = [visit(0, 0, 10), visit(1, 11, 20, 900), visit(2, 8, 2), visit(3, 4, 0, 0, status="cancelled")]
+    own = compared([*traces, visit(62, 0, 2, None, status="error")])
+    assert [(each.outlen_s, each.arrival_order_s) for each in own.worst] == [(11, 9), (8, 28), (4, 4)]
+    assert (own.saved_s, own.gained, own.paid, own.most_paid_s) == (18, 1, 1, 2)
+    assert (own.cancelled, own.gave_up, own.failed, own.verdict) == (1, 1, 1, "too_few")
+    assert [(group.name, group.requests) for group in own.by_class] == [("short", 2), ("long", 1), ("unfinished", 2)]
+    assert own.backend.busy_share == 34 / 64 and own.backend.waited_share == 0.6
+
+
+def test_the_busiest_hour_is_found():
+    own = compared([visit(0, 0, 360), visit(20000, 0, 900), visit(22000, 0, 900), visit(35640, 0, 360)])
+    assert (own.backend.busy_share, own.backend.busiest_hour_share) == (0.07, 0.5)
+
+
+def test_it_says_who_gained_and_who_paid():
+    gained, paid = said(Day().traces("serve")).split("Who paid")
+    assert "outlen is helping." in gained and "short answers" in gained and "client asker" in gained
+    assert "long answers" in paid and "client writer" in paid and "asker" not in paid
+
+
+@pytest.mark.parametrize(
+    ("day", "verdict", "cause"),
+    [
+        ({"load": 0.02}, "nothing for you", "hardly a queue"),
+        ({"lengths": (300, 300, 300)}, "nothing for you", "Even perfect predictions"),
+        ({"predict": lambda tokens: tokens * 0 + 100}, "nothing for you", "--learn"),
+        ({"predict": lambda tokens: 1300 - tokens}, "harm", "--learn"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("mode", "opening"), [("serve", "outlen is doing"), ("shadow", "Switching outlen on would do")]
+)
+def test_it_says_when_it_does_not_help_and_why(day, verdict, cause, mode, opening):
+    text = said(Day(**day).traces(mode))
+    assert text.startswith(f"{opening} {verdict}.") and cause in text
+
+
+def test_too_many_slots_are_named_as_the_cause():
+    traces = [replace(t, extra=t.extra | {"held_ms": 0, "shadow": False}) for t in Day().traces("shadow")]
+    assert "Lower --slots" in said(traces)
+
+
+def test_one_client_that_pays_is_not_lost_among_many():
+    day = Day()
+    victim = int((day.reordered - day.in_order).argmax())
+    traces = [
+        replace(trace, extra=trace.extra | {"client": "victim" if n == victim else f"c{n % 40}"})
+        for n, trace in enumerate(day.traces("serve"))
+    ]
+    own = compared(traces)
+    assert len(own.by_client) == 13 and sum(group.requests for group in own.by_client) == len(traces)
+    assert "client victim" in words.verdict(own)[-1]
+
+
+def test_accuracy_is_that_of_the_latest_predictor():
+    day = Day(predict=lambda tokens: tokens / 2)
+    newer = [replace(t, extra=t.extra | {"predicted_by": "toy:2"}) for t in day.traces("serve", start=86400)]
+    own = compared([*Day(predict=lambda tokens: 1300 - tokens).traces("serve"), *newer]).accuracy
+    assert (own.predictor, own.answers, own.tau, own.length_ratio) == ("toy:2", 400, 1, 2)
+
+
+_ODD = st.builds(
+    visit,
+    st.sampled_from([0, 0.001, 1, 5, 1e6]),
+    st.sampled_from([0, 0.01, 2, 1e8]),
+    st.sampled_from([0, 1, 30]),
+    st.sampled_from([None, 0, 900]),
+    st.booleans(),
+    status=st.sampled_from(["ok", "error", "cancelled"]),
+    model=st.sampled_from([None, "a", "b"]),
+    queue_ms=st.sampled_from([None, 0, 2000, 1e12]),
+)
+
+
+@settings(max_examples=100)
+@given(st.lists(_ODD, min_size=1, max_size=4), st.sampled_from([1, 20]))
+@pytest.mark.filterwarnings("error")
+def test_any_traces_give_finite_figures_and_words(traces, times):
+    result = waits_in_traces(traces * times, "general")
+    print_json(result)  # refuses NaN
+    assert sum(own.all.requests for own in result.comparisons) == len(traces) * times
+    assert min(min(means(own)) for own in result.comparisons) >= 0
+    assert "nan" not in str(words.blocks(result))
+
+
+def test_the_command_keeps_modes_apart_and_shows_no_prompt(cli, tmp_path):
+    before, after = Day(), Day(seed=1)
+    replayed, refused = replace(visit(0, 0, 1), origin="replay"), visit(1, 0, 0, None, status="error", extra=None)
+    traces = [*before.traces("shadow"), *after.traces("serve", start=2 * 86400), replayed, refused]
+    file = write_traces(tmp_path / "t.jsonl", traces)
+    result, as_json = cli("waits", file), cli("waits", file, "--json")
+    assert result.out.index("outlen is helping.") < result.out.index("Switching outlen on would help.")
+    assert "Left out 1 trace: replayed" in result.err and "Left out 1 trace: refused" in result.err
+    assert "secret" not in result.out + as_json.out
+    latest, earlier = as_json.json["comparisons"]
+    assert latest["all"]["outlen"]["mean_s"] == pytest.approx(after.reordered.mean())
+    assert earlier["all"]["arrival_order"]["mean_s"] == pytest.approx(before.in_order.mean())
+    (only,) = cli("waits", file, "--until", earlier["last"][:10], "--json").json["comparisons"]
+    assert only == earlier
+
+
+def test_recorded_traces_are_ranked_by_the_model_that_is_named(cli, tmp_path):
+    file = write_traces(tmp_path / "t.jsonl", Day().traces("recorded"))
+    right, wrong = toy_version(tmp_path / "right"), toy_version(tmp_path / "wrong", slope=-10.0, offset=1400.0)
+    assert "Switching outlen on would help." in cli("waits", file, "--model", right).out
+    assert "Switching outlen on would do harm." in cli("waits", file, "--model", wrong).out
+
+
+@pytest.mark.parametrize(("fields", "why"), [({"origin": "replay"}, "replayed"), ({"time": None}, "have no `time`")])
+def test_traces_without_waits_get_the_way_on(cli, tmp_path, fields, why):
+    result = cli("waits", write_traces(tmp_path / "t.jsonl", Day(30).traces("recorded", **fields)))
+    assert result.code == 1 and why in result.err and "--shadow" in result.err

@@ -1,0 +1,56 @@
+"""Traces of a queue whose waits in both orders are known."""
+
+from datetime import UTC, datetime
+
+import numpy as np
+
+from outlen.scheduling.policy import DEFAULT_AGEING
+from outlen.simulation.queueing import waits
+from outlen.traces.record import Trace
+
+START = 1_780_000_000
+RATE = 50  # tokens a second
+
+
+class Day:
+    """`predict` turns the true lengths into predicted ones."""
+
+    def __init__(self, count=400, load=0.9, slots=1, seed=0, predict=lambda tokens: tokens, lengths=(30, 300, 1200)):
+        rng = np.random.default_rng(seed)
+        self.tokens = rng.choice(lengths, count, p=[0.6, 0.25, 0.15]) + rng.integers(0, 20, count)
+        self.service, self.predicted, self.slots = self.tokens / RATE, predict(self.tokens), slots
+        self.arrivals = rng.exponential(self.service.mean() / slots / load, count).cumsum().round(3)
+        self.in_order = waits(self.arrivals, self.service, np.zeros(count), slots)
+        self.reordered = waits(self.arrivals, self.service, self.predicted / RATE, slots, DEFAULT_AGEING)
+
+    def traces(self, mode, start=0, old=False, **fields):
+        """As `serve` writes them, with or without --shadow, or as `collect-traces --listen` does."""
+        found = []
+        for n, wait in enumerate(self.reordered if mode == "serve" else self.in_order):
+            extra = {"predicted_tokens": float(self.predicted[n]), "predicted_by": "toy:1"}
+            if not old:
+                client = "writer" if self.tokens[n] > 1000 else "asker"
+                extra |= {"held_ms": float(wait * 1000), "client": client, "priority": "normal", "slots": self.slots}
+                extra |= {"shadow": True} if mode == "shadow" else {}
+            own = {
+                "prompt": "secret " + "q" * int(self.tokens[n] // 10),
+                "time": stamp(start + self.arrivals[n]),
+                "origin": "live",
+                "model": "m",
+                "output_tokens": int(self.tokens[n]),
+                "queue_ms": float(wait * 1000),
+                "latency_ms": float((wait + self.service[n]) * 1000),
+                "extra": None if mode == "recorded" else extra,
+            }
+            found.append(Trace(**own | fields))
+        return found
+
+
+def stamp(seconds):
+    return datetime.fromtimestamp(START + seconds, UTC).isoformat(timespec="milliseconds")
+
+
+def visit(arrived, wait, service, tokens=100, shadow=False, **fields):
+    extra = {"held_ms": wait * 1000, "predicted_tokens": tokens, "predicted_by": "toy:1", "shadow": shadow}
+    own = {"prompt": "secret", "time": stamp(arrived), "output_tokens": tokens, "extra": extra}
+    return Trace(**own | {"queue_ms": wait * 1000, "latency_ms": (wait + service) * 1000} | fields)
