@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from outlen.reporting import report
+from outlen.scheduling.policy import DEFAULT_AGEING
 from outlen.traces.record import Trace
 from support.evaluation import toy_traces, write_traces
 from support.toy import toy_version
@@ -86,3 +87,16 @@ def test_one_odd_row_still_gives_a_page(tmp_path, trace):
 )
 def test_the_learning_curve_gets_a_plain_answer(rows, taus, answer):
     assert answer in report.more_traces_answer([{"rows": rows << n, "tau": tau} for n, tau in enumerate(taus)])
+
+
+@pytest.mark.parametrize(
+    ("rows", "interval", "promised"), [(300, [0.5, 0.7], True), (300, [-0.1, 0.7], False), (12, [0.5, 0.7], False)]
+)
+def test_a_saving_is_promised_only_of_a_model_that_can_be_relied_on(tmp_path, rows, interval, promised):
+    metrics = {"text": {"tau": 0.6, "tau_interval": interval}}
+    folder = toy_version(tmp_path / "run", slope=-10, offset=1400, metrics=metrics)
+    traces = [replace(trace, output_tokens=1400 - 10 * len(trace.prompt)) for trace in toy_traces(rows)]
+    text = Page(report.write_run_report(folder, traces)).text
+    assert ("mean wait at load 0.8" in text) == ("cuts the mean wait" in text) == promised
+    assert ("do not count on the saving" in text) != promised
+    assert f"ageing {DEFAULT_AGEING}" in text and "ageing off" not in text

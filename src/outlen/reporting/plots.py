@@ -13,6 +13,7 @@ from matplotlib.ticker import FixedLocator, NullLocator, PercentFormatter
 
 from outlen.common.classes import LABELS
 from outlen.common.table import number, shorten
+from outlen.evaluation.metrics import Band
 from outlen.evaluation.predictions import Predictions
 from outlen.reporting.tables import POLICIES
 
@@ -102,11 +103,11 @@ def predicted_against_actual(axes: Axes, predictions: Predictions) -> None:
     _legend(axes)
 
 
-def calibration(axes: Axes, curves: Mapping[str, Sequence[Mapping[str, float]]]) -> None:
+def calibration(axes: Axes, curves: Mapping[str, Sequence[Band]]) -> None:
     axes.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=1)
     for (label, bands), colour in zip(curves.items(), (GREEN, BLUE, ORANGE), strict=True):
-        shown = [band for band in bands if band["rows"] >= 5] or bands
-        x, y, rows = (np.array([band[key] for band in shown]) for key in ("predicted", "observed", "rows"))
+        shown = [band for band in bands if band.rows >= 5] or bands
+        x, y, rows = np.array([(band.predicted, band.observed, band.rows) for band in shown]).reshape(-1, 3).T
         axes.plot(x, y, color=colour, linewidth=1.3, label=label)
         axes.scatter(x, y, s=8 + 130 * rows / rows.sum(), color=colour, linewidths=0, clip_on=False)
     axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="predicted probability", ylabel="how often it came true")

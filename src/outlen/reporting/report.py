@@ -12,12 +12,14 @@ import numpy as np
 
 import outlen
 from outlen.common.table import Table, number, shorten
-from outlen.evaluation.evaluate import evaluate
+from outlen.evaluation.assess import Evaluation, assess
 from outlen.evaluation.predictions import Predictions, predict_traces
+from outlen.evaluation.tables import breakdown_tables, comparison_table, metrics_table
 from outlen.inference.model import load
 from outlen.reporting import plots, tables
 from outlen.reporting.pages import render
 from outlen.reporting.tables import Result
+from outlen.scheduling.policy import DEFAULT_AGEING
 from outlen.simulation.simulate import Scenario, simulate
 from outlen.traces.record import Trace, now
 from outlen.zoo import card
@@ -25,6 +27,10 @@ from outlen.zoo.manifest import Manifest
 
 RUN_ROWS = 2000
 """`train` writes a report every time, so it plots a sample of a larger held-out set."""
+_UNPROVEN = (
+    "These traces do not show that the model orders requests better than their length does, so do not count on the "
+    "saving that is simulated here."
+)
 
 
 @dataclass(frozen=True)
@@ -53,53 +59,65 @@ def write_run_report(folder: Path, held_out_traces: Sequence[Trace]) -> Path:
             f"But for the comparison with baselines, this page uses {RUN_ROWS:,} of the {len(usable):,} held-out rows."
         )
         predictions = replace(predictions, notes=[*predictions.notes, note])
-    result = evaluate(predictions)
+    result = assess(predictions)
     # Drift and retraining mean nothing for a model that was trained a moment ago.
-    lines = result["verdict"]["lines"]
+    lines = result.verdict.lines
     return _write(Path(folder) / "report.html", predictions, result, lines[:1] + lines[3:], is_run=True)
 
 
-def write_report(path: Path, predictions: Predictions, result: Result, show_prompts: bool = False) -> Path:
+def write_report(path: Path, predictions: Predictions, result: Evaluation, show_prompts: bool = False) -> Path:
     """The page of `evaluate --report`."""
-    return _write(path, predictions, result, result["verdict"]["lines"], show_prompts=show_prompts)
+    return _write(
+        path,
+        predictions,
+        result,
+        [*result.verdict.lines, *(other.line for other in result.comparisons)],
+        show_prompts=show_prompts,
+    )
 
 
 def _write(
     path: Path,
     predictions: Predictions,
-    result: Result,
+    result: Evaluation,
     verdict: list[str],
     is_run: bool = False,
     show_prompts: bool = False,
 ) -> Path:
-    manifest, metrics = predictions.manifest, result["metrics"]
-    steady = simulate(predictions, Scenario(requests=6000, seeds=5), sweep_ageing=False)
-    scores = _Section("Scores", tables=[tables.metrics_table(result), *tables.breakdown_tables(result)])
+    manifest, metrics = predictions.manifest, result.metrics
+    proven = _proven(result, manifest if is_run else None)
+    steady = simulate(predictions, Scenario(requests=6000, seeds=5, ageing=DEFAULT_AGEING), sweep_ageing=False)
+    scores = _Section(
+        "Scores",
+        tables=[metrics_table(metrics, result.baselines["prompt_length"]), *breakdown_tables(result.breakdown)],
+    )
+    if result.comparisons:
+        scores.tables.append(comparison_table(result, metrics, result.comparisons))
     if manifest and manifest.metrics:
         scores.tables.insert(0 if is_run else len(scores.tables), _contenders(manifest))
-    sections = [scores, _predictions(predictions, result), _queue(predictions, steady)]
-    if manifest and (training := _training(manifest, result["variant"])).plots:
+    sections = [scores, _predictions(predictions, result), _queue(predictions, steady, proven)]
+    if manifest and (training := _training(manifest, result.variant)).plots:
         sections.append(training)
     if show_prompts:
         sections.append(_Section("Prompts", tables=[_misses(predictions)]))
-    name = Path(result["model"]).name
+    name = Path(result.model).name
     if manifest:
         name = f"{manifest.name}:{manifest.version}" if manifest.version else manifest.name
     gains = steady["policies"]["predicted"]["gains"]
     page = render(
         "report.html",
         title=f"{'Training' if is_run else 'Evaluation'} report: {name}",
-        subtitle=f"The {result['variant']} variant on {result['rows']:,} {'held-out ' * is_run}traces. "
+        subtitle=f"The {result.variant} variant on {result.rows:,} {'held-out ' * is_run}traces. "
         f"Short is under {predictions.thresholds[0]:,} tokens, and long is {predictions.thresholds[1]:,} or more.",
         verdict=verdict,
-        good=result["verdict"]["better_than_prompt_length"] and (is_run or not result["verdict"]["retrain"]),
+        good=proven and (is_run or not result.verdict.retrain),
         figures=[
-            (number(metrics["tau"], ".2f"), "Kendall's tau-b: 0 is a coin, 1 is perfect"),
-            (number(metrics["pair_accuracy"], ".0%"), "of (short, long) pairs in the right order"),
-            (number(metrics["p90_coverage"], ".0%"), "of answers within p90_tokens; the aim is 90%"),
-            (number(gains["mean_wait_change"], "+.0%"), "mean wait at load 0.8, simulated"),
+            (number(metrics.tau, ".2f"), "Kendall's tau-b: 0 is a coin, 1 is perfect"),
+            (number(metrics.pair_accuracy, ".0%"), "of (short, long) pairs in the right order"),
+            (number(metrics.p90_coverage, ".0%"), "of answers within p90_tokens, which should be 90%"),
+            (number(gains["mean_wait_change"] if proven else None, "+.0%"), "mean wait at load 0.8, simulated"),
         ],
-        warnings=[*(manifest.warnings if manifest and is_run else ()), *result["notes"]],
+        warnings=[*(card.all_warnings(manifest) if manifest and is_run else ()), *result.notes],
         sections=sections,
         footer=f"Written by outlen {outlen.__version__} on {now()[:10]}. "
         + ("This page contains prompts." if show_prompts else "This page contains no prompts."),
@@ -110,6 +128,15 @@ def _write(
             os.chmod(path, 0o600)  # before anything is in it
         file.write(page)
     return path
+
+
+def _proven(result: Evaluation, trained: Manifest | None) -> bool:
+    """Whether a saving may be promised. The simulation draws from these few rows, so it repeats their luck."""
+    if trained and trained.metrics:
+        interval = trained.metrics.get(result.variant, {}).get("tau_interval")
+        if card.baseline_warning(trained) or (interval and interval[0] <= 0):
+            return False
+    return bool(result.verdict.better_than_prompt_length)
 
 
 def _plot(title: str, caption: str, draw: Callable[..., None], *data: Any) -> _Plot:
@@ -123,7 +150,7 @@ def _contenders(manifest: Manifest) -> Table:
     return Table("Beside the baselines, on the rows held out in training", list(card.SCORE_HEADINGS), rows)
 
 
-def _predictions(predictions: Predictions, result: Result) -> _Section:
+def _predictions(predictions: Predictions, result: Evaluation) -> _Section:
     found = [
         _plot("Lengths", "The dashed lines divide short, medium and long.", plots.lengths, predictions),
         _plot(
@@ -133,15 +160,15 @@ def _predictions(predictions: Predictions, result: Result) -> _Section:
             predictions,
         ),
     ]
-    if confusion := result["metrics"]["confusion"]:
+    if confusion := result.metrics.confusion:
         caption = "On the dashed line, probabilities mean what they say. Larger dots hold more rows."
-        found.append(_plot("Calibration", caption, plots.calibration, result["calibration"]))
+        found.append(_plot("Calibration", caption, plots.calibration, result.calibration))
         found.append(_plot("Confusion", "Each row adds up to 100%.", plots.confusion, confusion))
     return _Section("Predictions", plots=found)
 
 
-def _queue(predictions: Predictions, steady: Result) -> _Section:
-    burst = simulate(predictions, Scenario(burst=100, seeds=30))
+def _queue(predictions: Predictions, steady: Result, proven: bool) -> _Section:
+    burst = simulate(predictions, Scenario(burst=100, seeds=30, ageing=DEFAULT_AGEING))
     # Under steady load the median hides what long requests pay.
     mean, median = ("mean_latency_s", "mean latency"), ("p50_latency_s", "median latency")
     found = [
@@ -150,7 +177,7 @@ def _queue(predictions: Predictions, steady: Result) -> _Section:
     ]
     table = tables.policy_table(steady)
     table = replace(table, title=f"At load 0.8. {table.title}")
-    text = " ".join(tables.queue_advice(steady))
+    text = " ".join(tables.queue_advice(steady)) if proven else _UNPROVEN
     return _Section(
         "How much less would people wait?",
         [f"{text} For your own load and slots, run `outlen simulate`.", " ".join(tables.queue_basis(steady))],

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from outlen.common.classes import LABELS
-from outlen.common.table import Table as Table
-from outlen.common.table import number, shorten
+from outlen.common.table import Table, number
 from outlen.scheduling.policy import DEFAULT_AGEING
 from outlen.traces.grouping import ENOUGH_REQUESTS
 from outlen.traces.report import plural
@@ -13,17 +12,6 @@ from outlen.traces.report import plural
 Result = Mapping[str, Any]
 
 POLICIES = {"fcfs": "first come", "prompt_length": "prompt length", "predicted": "predicted", "oracle": "oracle"}
-MAX_PARTS = 12
-_METRICS = {
-    "tau": ("Kendall's tau-b", ".2f"),
-    "pair_accuracy": ("(short, long) pairs in order", ".1%"),
-    "balanced_accuracy": ("Balanced accuracy", ".1%"),
-    "calibration_error": ("Calibration error", ".1%"),
-    "mae_tokens": ("Mean error, tokens", ",.0f"),
-    "median_error_tokens": ("Median error, tokens", ",.0f"),
-    "length_ratio": ("Actual over expected tokens", ".2f"),
-    "p90_coverage": ("Answers within p90_tokens", ".1%"),
-}
 _RULES = {"optimistic": "optimistic", "max_tokens": "reserve max_tokens", "p90": "p90_tokens", "oracle": "oracle"}
 
 
@@ -32,50 +20,6 @@ def ranged(values: Result, name: str, spec: str) -> str:
     text, interval = number(values.get(name), spec), values.get("intervals", {}).get(name)
     ends = [number(end, spec).rstrip("%") for end in interval or ()]
     return f"{text} ({ends[0]} to {ends[1]})" if len(set(ends)) == 2 else text
-
-
-def metrics_table(result: Result) -> Table:
-    own, baseline = result["metrics"], result["baselines"]["prompt_length"]
-    rows = [
-        [title, ranged(own, name, spec), ranged(baseline, name, spec) if name in baseline else ""]
-        for name, (title, spec) in _METRICS.items()
-        if own[name] is not None or name in baseline
-    ]
-    return Table("Scores, with 95% intervals", ["", "model", "prompt length"], rows)
-
-
-def confusion_table(confusion: list[list[int]]) -> Table:
-    rows = [[f"actually {label}", *(f"{n:,}" for n in row)] for label, row in zip(LABELS, confusion, strict=True)]
-    return Table("Confusion", ["", *(f"said {label}" for label in LABELS)], rows)
-
-
-def breakdown_tables(result: Result) -> list[Table]:
-    columns = {
-        "rows": ("rows", ","),
-        "tau": ("tau", ".2f"),
-        "prompt_length_tau": ("prompt length tau", ".2f"),
-        "mae_tokens": ("mean error", ",.0f"),
-        "length_ratio": ("actual/expected", ".2f"),
-        "p90_coverage": ("in p90", ".0%"),
-    }
-    columns = {key: column for key, column in columns.items() if result["metrics"].get(key, 0) is not None}
-    tables = []
-    for name, found in result["breakdown"].items():
-        parts = found["parts"]
-        if found["values"] < 2 or not parts:
-            continue
-        shown = [(shorten(part["name"] or "(not given)", 40), part) for part in parts[:MAX_PARTS]]
-        if rest := found["unscored_rows"] + sum(part["rows"] for part in parts[MAX_PARTS:]):
-            shown.append((f"({found['values'] - len(shown):,} smaller)", {"rows": rest}))
-        shown.append(("mean within", {key: found[f"within_{key}"] for key in ("tau", "prompt_length_tau")}))
-        rows = [
-            [label, *(number(part[key], spec) if key in part else "" for key, (_, spec) in columns.items())]
-            for label, part in shown
-        ]
-        tables.append(
-            Table(f"By {'LLM' if name == 'llm' else name}", ["", *(title for title, _ in columns.values())], rows)
-        )
-    return tables
 
 
 def queue_setup(result: Result) -> str:

@@ -151,7 +151,7 @@ def compare(visits: Visits, mode: Mode) -> Comparison:
     """`visits` is not empty."""
     visits, began = visits.copy(), float(visits["arrived"][0])
     visits["arrived"] -= began  # seconds since the epoch are too coarse to add up
-    wait, inferred_slots = whole_waits(visits)
+    wait = whole_waits(visits)
     service, lanes = visits["latency"] - wait, find_lanes(visits, wait)
     other = replay(visits, wait, lanes, None if mode == "serve" else expected_seconds(visits, wait))
     outlen, in_order = (wait, other) if mode == "serve" else (other, wait)

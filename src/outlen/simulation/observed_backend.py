@@ -28,15 +28,14 @@ class Lane:
     misfit_s: float  # slot-seconds that contradict `slots`: spare while a request waited, or used beyond them
 
 
-def whole_waits(visits: Visits) -> tuple[Floats, int | None]:
-    """Every request's wait. Where some had to be worked out, also the number of slots that this assumed.
+def whole_waits(visits: Visits) -> Floats:
+    """Every request's wait, worked out where it was not recorded.
 
     A backend that reports no waits is taken to serve in arrival order: a request starts once fewer earlier ones are
     left than there are slots. One that got an answer while n earlier ones were left shows that there are over n.
     """
     wait, latency = visits["wait"].copy(), visits["latency"]
-    unknown, slots = np.isnan(wait), None
-    if unknown.any():
+    if (unknown := np.isnan(wait)).any():
         arrived, answered = visits["arrived"], np.fmin(visits["first_output"], latency)
         ends = arrived + latency
         moments = (arrived + answered + NOISE_S).tolist()
@@ -45,7 +44,7 @@ def whole_waits(visits: Visits) -> tuple[Floats, int | None]:
         slots = 1 + int(np.quantile(shown, 0.99, method="higher")) if len(shown) else 1
         starts = np.array([left[-slots] if len(left) >= slots else -np.inf for _, left in _earlier(arrived, ends)])
         wait[unknown] = np.clip(starts - arrived, 0, answered)[unknown]
-    return np.minimum(wait, latency), slots
+    return np.asarray(np.minimum(wait, latency))
 
 
 def _earlier(arrived: Floats, ends: Floats) -> Iterator[tuple[int, list[float]]]:
