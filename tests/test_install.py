@@ -48,7 +48,7 @@ def test_a_wheel_and_a_git_url_install_and_do_the_main_job(tmp_path):
     run(*pip, wheel, cwd=tmp_path)
     assert "the bundled zoo" in run(command, "predict", "general", "Hi", cwd=tmp_path).stderr
     assert "the C kernel (" in run(command, "bench", "features", "--sizes", 64, "--seconds", 0.01, cwd=tmp_path).stdout
-    assert "pip install 'outlen[train]'" in run(command, "train", "--domain", "recipes", cwd=tmp_path, code=1).stderr
+    assert "pip install '.[train]'" in run(command, "train", "--domain", "recipes", cwd=tmp_path, code=1).stderr
 
     run(*pip, f"{wheel}[train]", cwd=tmp_path)
     assert main_job() == 1

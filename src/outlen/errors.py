@@ -21,6 +21,12 @@ def needs_extra(extra: str) -> Iterator[None]:
         if (error.name or "").partition(".")[0] == "outlen":
             raise
         raise OutlenError(
-            f"This needs the '{extra}' extra ({error.name} is not installed). Run: pip install 'outlen[{extra}]'"
-            f" (in a checkout: pip install '.[{extra}]')"
+            f"This needs the '{extra}' extra ({error.name} is not installed). "
+            f"In your checkout of outlen, run: pip install '.[{extra}]'"
+        ) from error
+    except Exception as error:  # XGBoost's own error class cannot be imported when its library fails to load
+        if "libomp" not in str(error):
+            raise
+        raise OutlenError(
+            "XGBoost needs the OpenMP library, which is not installed. On macOS, run: brew install libomp"
         ) from error

@@ -17,6 +17,8 @@ __all__ = ["dynamo", "sglang", "vllm"]
 
 # 2026-01-01 UTC. It is fixed so that separate clients agree, and recent so that priorities stay small.
 _EPOCH = 1_767_225_600
+_INT32 = 2**31 - 1
+_MOST_TOKENS = 1_000_000
 # Ten bands, so that no two priorities are far enough apart for SGLang to pre-empt.
 _BAND_EDGES = (50, 80, 130, 200, 320, 500, 800, 1300, 2000)
 
@@ -30,7 +32,13 @@ def vllm(prediction: "Prediction | float", *, ageing: float = 5.0, now: float | 
     if not 0 <= ageing < math.inf:
         raise ValueError(f"ageing is in tokens a second and must be finite and 0 or more, not {ageing}.")
     arrival = (time.time() if now is None else now) - _EPOCH
-    return {"priority": round(_tokens(prediction) + ageing * arrival)}
+    if abs(ageing * arrival) > _INT32 - _MOST_TOKENS:
+        most = math.floor((_INT32 - _MOST_TOKENS) / abs(arrival))
+        raise ValueError(
+            f"With ageing={ageing:g}, the priority passes vLLM's limit of {_INT32:,}. "
+            f"At this date ageing can be at most {most}, and the default of 5 lasts until 2039."
+        )
+    return {"priority": round(min(_tokens(prediction), _MOST_TOKENS) + ageing * arrival)}
 
 
 def sglang(prediction: "Prediction | float", *, low_first: bool = False) -> dict[str, Any]:

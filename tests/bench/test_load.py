@@ -94,7 +94,7 @@ def test_poisson_with_unique_prompts_and_no_matplotlib(load, monkeypatch):
     assert [r["scheduled_s"] for r in requests] == pytest.approx(poisson_times(4, 50, 0), abs=1e-5)
     assert all(r["arrival_s"] >= r["scheduled_s"] - 0.002 for r in requests)
     assert len({prompt[:8] for prompt in server.prompts}) == 8
-    assert not result.json["workload"]["prompts_could_be_cached"] and "outlen[evaluate]" in result.err
+    assert not result.json["workload"]["prompts_could_be_cached"] and ".[evaluate]" in result.err
 
 
 @pytest.mark.parametrize(

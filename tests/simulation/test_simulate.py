@@ -162,7 +162,7 @@ def test_wrong_usage_names_the_flag(simulate, flags):
 
 @pytest.mark.parametrize(
     ("command", "words"),
-    [("simulate --burst 9", "oracle"), ("evaluate", "tau-b"), ("evaluate --report r.html", "outlen[evaluate]")],
+    [("simulate --burst 9", "oracle"), ("evaluate", "tau-b"), ("evaluate --report r.html", ".[evaluate]")],
 )
 def test_only_the_report_needs_an_extra(model, tmp_path, command, words):
     extras = ["scipy", "sklearn", "matplotlib", "jinja2", "pyarrow", "pandas", "ijson", "aiohttp", "onnx", "xgboost"]

@@ -130,4 +130,4 @@ def test_base_install_and_standard_input(tmp_path):
     done = subprocess.run([*command, *files], input=TWINS, capture_output=True, text=True)
     assert json.loads(done.stdout)["added"] == 9
     done = subprocess.run([*command, save(tmp_path / "a.parquet", "PAR1")], capture_output=True, text=True)
-    assert "outlen[import]" in done.stderr
+    assert ".[import]" in done.stderr

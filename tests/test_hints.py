@@ -65,3 +65,12 @@ def test_what_is_no_length_is_refused(hint):
 def test_wrong_ageing_is_refused(ageing):
     with pytest.raises(ValueError, match="ageing"):
         hints.vllm(100, ageing=ageing)
+
+
+@given(st.floats(0, 1e12), st.floats(0, 200), st.floats(0, 4e9))
+def test_vllm_gets_a_32_bit_priority_or_an_error_that_names_the_ageing(tokens, ageing, now):
+    try:
+        assert abs(hints.vllm(tokens, ageing=ageing, now=now)["priority"]) < 2**31
+    except ValueError as error:
+        most = int(str(error).split("at most ")[1].partition(",")[0])
+        assert most < ageing and abs(hints.vllm(tokens, ageing=most, now=now)["priority"]) < 2**31

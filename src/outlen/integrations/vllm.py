@@ -1,0 +1,63 @@
+"""vllm serve LLM --scheduling-policy priority --middleware outlen.integrations.vllm.PriorityMiddleware"""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, MutableMapping
+from operator import attrgetter
+from typing import Any
+
+from outlen.common.jsontext import loads
+from outlen.common.limits import MAX_RECORD
+from outlen.integrations.priorities import Priorities
+from outlen.request.protocols import protocol_for
+
+__all__ = ["PriorityMiddleware"]
+
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+
+class PriorityMiddleware:
+    """ASGI middleware that adds `priority` to each generation request that has none. Every other byte stays."""
+
+    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]], model: str | None = None) -> None:
+        self._app, self._priorities = app, Priorities(model)
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if not self._applies(scope):
+            return await self._app(scope, receive, send)
+        read, size = deque([await receive()]), 0
+        while read[-1].get("more_body") and (size := size + len(read[-1].get("body", b""))) <= MAX_RECORD:
+            read.append(await receive())
+        whole = read[-1]["type"] == "http.request" and not read[-1].get("more_body")
+        if whole and (body := self._with_priority(b"".join(message.get("body", b"") for message in read))):
+            read = deque([{"type": "http.request", "body": body}])
+            headers = [pair for pair in scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")]
+            scope = {**scope, "headers": [*headers, (b"content-length", b"%d" % len(body))]}
+
+        async def again() -> Message:
+            return read.popleft() if read else await receive()  # which still tells vLLM that a client has left
+
+        await self._app(scope, again, send)
+
+    def _applies(self, scope: Message) -> bool:
+        protocol = protocol_for(scope["path"]) if scope["type"] == "http" and scope["method"] == "POST" else None
+        if protocol is None or protocol.dialect not in ("openai", "responses"):
+            return False
+        try:
+            policy = attrgetter("state.vllm_config.scheduler_config.policy")(scope.get("app"))
+        except AttributeError:
+            policy = "priority"
+        if policy != "priority":  # some releases would refuse the request
+            self._priorities.warn("outlen sets no priorities: start vLLM with --scheduling-policy priority.")
+        return policy == "priority" and all(name != b"x-vllm-priority" for name, _ in scope["headers"])
+
+    def _with_priority(self, raw: bytes) -> bytes | None:
+        try:
+            body = loads(raw)
+        except ValueError:
+            return None
+        raw = raw.rstrip()
+        if not (body and isinstance(body, dict) and raw.endswith(b"}")) or body.get("priority") is not None:
+            return None
+        return b'%b,"priority":%d}' % (raw[:-1], self._priorities.of(body))

@@ -1,0 +1,94 @@
+"""The hook inside a real LiteLLM proxy, in front of a backend that shows what it was sent."""
+
+import json
+import os
+import subprocess
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import outlen
+from support.proxy import Backend, Pending, chat, until
+from support.real import free_port, setting
+
+pytestmark = pytest.mark.real
+# Each stops a download at start-up.
+LOCAL = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
+REPLY = {
+    "id": "1",
+    "model": "smol",
+    "choices": [{"index": 0, "message": {"role": "assistant", "content": "Hi"}, "text": "Hi", "finish_reason": "stop"}],
+    "usage": {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def litellm(tmp_path_factory):
+    command, folder, port = setting("OUTLEN_TEST_LITELLM"), tmp_path_factory.mktemp("litellm"), free_port()
+
+    def ready():
+        assert process.poll() is None, (folder / "log").read_text()
+        with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health/liveliness", timeout=5):
+            return True
+
+    with Backend() as backend, (folder / "log").open("w") as log:
+        models = [
+            {"model_name": name, "litellm_params": {"model": llm, "api_base": f"{backend.url}/v1", "api_key": "none"}}
+            for name, llm in {"local": "hosted_vllm/smol", "cloud": "openai/gpt", "marked": "openai/smol"}.items()
+        ]
+        models[-1]["model_info"] = {"outlen": True}
+        config = {
+            "model_list": models,
+            "litellm_settings": {"callbacks": "outlen.integrations.litellm.hook"},
+            "router_settings": {"num_retries": 0, "disable_cooldowns": True, "fallbacks": [{"local": ["cloud"]}]},
+            "general_settings": {"master_key": "sk-only-for-this-test"},
+        }
+        (folder / "config.yaml").write_text(json.dumps(config))
+        env = os.environ | {f"LITELLM_LOCAL_{name}": "True" for name in LOCAL}
+        env |= {"PYTHONPATH": str(Path(outlen.__file__).parents[1]), "OUTLEN_HOME": str(folder)}
+        arguments = [command, "--config", "config.yaml", "--host", "127.0.0.1", "--port", str(port)]
+        with subprocess.Popen(arguments, cwd=folder, env=env, stdout=log, stderr=log) as process:
+            try:
+                until(ready, "LiteLLM")
+                yield port, backend
+            finally:
+                process.kill()
+
+
+def sent(litellm, body, path="/v1/chat/completions", statuses=(200,)):
+    port, backend = litellm
+    headers = {"Authorization": "Bearer sk-only-for-this-test", "Content-Type": "application/json"}
+    pending, bodies = Pending(port, "POST", path, body, headers), []
+    for status in statuses:
+        while (seen := backend.next()).method == "GET":  # LiteLLM asks for the models' details now and then
+            seen.drop()
+        bodies.append(seen.json)
+        seen.reply(REPLY, status)
+    assert pending.answer().status == 200
+    return bodies
+
+
+@pytest.mark.parametrize("name", ["local", "marked"])
+@pytest.mark.parametrize("text", ["What is 2+2?", "Write a long essay about the sea"])
+def test_vllm_gets_the_predicted_priority(litellm, name, text):
+    prediction, before = outlen.load("general").predict(text), time.time()
+    for path, body in (
+        ("/v1/chat/completions", chat(text, name)),
+        ("/v1/completions", {"model": name, "prompt": text}),
+    ):
+        (got,) = sent(litellm, body, path)
+        low, high = (outlen.hints.vllm(prediction, now=now)["priority"] for now in (before, time.time()))
+        assert low <= got["priority"] <= high
+
+
+@pytest.mark.parametrize("own", [{"priority": 7}, {"extra_body": {"priority": 7}}])
+def test_a_clients_own_priority_arrives(litellm, own):
+    assert sent(litellm, chat("Why?", "local", **own))[0]["priority"] == 7
+
+
+def test_other_providers_get_no_priority_even_as_a_fallback(litellm):
+    first, fallback = sent(litellm, chat("Why?", "local"), statuses=(500, 200))
+    assert "priority" in first and "priority" not in fallback and fallback["model"] == "gpt"
