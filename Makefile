@@ -3,7 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml constraints.txt setup.py $(wildcard features/*.h src/outlen/features/*.c)
 
-.PHONY: demo test lint clean
+VLLM ?= $(HOME)/.cache/outlen-ci/vllm
+
+.PHONY: demo test lint vllm clean
 
 # The main job on the bundled recipes sample, in a home of its own under build/.
 demo: export OUTLEN_HOME := $(CURDIR)/build/demo
@@ -22,6 +24,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# Too heavy for every CI run: it builds vLLM once, tests against it, and times a burst with and without priorities.
+vllm: $(VENV)/.dev
+	.ci/vllm.sh $(VLLM)
+	$(BIN)/python benchmarks/vllm_burst.py $(VLLM)
 
 clean:
 	rm -rf $(VENV) build dist src/*.egg-info src/outlen/features/*.so

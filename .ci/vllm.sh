@@ -25,4 +25,5 @@ print(*(line for line in requires("vllm") if "extra ==" not in line and not line
 PYTHON
 install -r "$prefix/requirements.txt" transformers==4.57.1 torch==2.8.0 --exclude-newer 2025-10-31
 install --no-deps intel-extension-for-pytorch==2.8.0
+install -r "$(dirname "$0")/../pyproject.toml" torch==2.8.0 "numpy<2.3" # what the middleware needs
 touch "$prefix/built"

@@ -1,6 +1,8 @@
 """Putting `serve` together: the proxy, its queue, its predictions and its own routes."""
 
-from outlen.proxy import running
+from functools import partial
+
+from outlen.proxy import prediction_route, running
 from outlen.proxy.collecting import Served, make_recorder
 from outlen.proxy.gate import Gate
 from outlen.proxy.notices import Notices
@@ -25,6 +27,7 @@ def serve(options: ServeOptions, notices: Notices) -> Served:
             status = Status(scheduler.snapshot, lambda: predicting.model.found.ref)
             scheduler.on_finished.append(status.add)
             scheduler.routes |= {("GET", path): status.page for path in PATHS}
+            scheduler.routes[prediction_route.ROUTE] = partial(prediction_route.answer, predicting)
             return scheduler
 
         return Served(running.run(route, notices, recorder, make_gate), recorder)

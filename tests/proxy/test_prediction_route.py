@@ -1,0 +1,42 @@
+import json
+from dataclasses import asdict
+
+import pytest
+
+import outlen
+from support.proxy import Backend, Running, chat
+
+BODIES = [
+    chat("Plan a week of dinners", "llama3.1:8b", max_tokens=50),
+    {"instructions": "Answer in one word.", "input": "Is it raining?"},
+    {"prompt": ""},
+    [{"role": "user", "content": "Why?"}],
+]
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with Running("serve", "--model", "general:1") as proxy:
+        yield proxy
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_with_no_backend_it_gives_what_python_gives(alone, body):
+    wanted = asdict(outlen.load("general:1").predict(body)) | {"model": "general:1"}
+    got = alone.send("/outlen/predict", json.dumps(body)).answer().json
+    assert got | {"probabilities": tuple(got["probabilities"])} == wanted
+
+
+@pytest.mark.parametrize(("body", "cause"), [(b"{", "not plain JSON"), (b'{"text": "secret"}', "no 'messages'")])
+def test_a_bad_body_is_told_what_to_send(alone, body, cause):
+    answer = alone.send("/outlen/predict", body).answer()
+    assert answer.status == 400 and cause in answer.json["error"]["message"] and b"secret" not in answer.body
+
+
+def test_beside_a_backend_nothing_is_forwarded_or_recorded(tmp_path):
+    file = tmp_path / "traces.jsonl"
+    with Backend() as backend, Running("serve", "--backend", backend.url, "--record", file) as proxy:
+        assert proxy.send("/outlen/predict", chat("Why?")).answer().json["expected_tokens"] > 0
+        assert proxy.send("/outlen/predict", chat("Why?"), {"Host": "elsewhere.example"}).answer().status == 403
+        proxy.terminate()
+        assert backend.idle and proxy.result()["recorded"] == 0
