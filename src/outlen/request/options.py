@@ -6,6 +6,7 @@ from typing import Any
 from outlen.request.record import AnswerFormat, Tool
 
 _CAPS = ("options.num_predict", "max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
+_BARE_SCHEMAS = ("format", "json_schema")
 _FORMATS: dict[str, AnswerFormat] = {"json": "json", "json_object": "json", "json_schema": "schema"}
 
 
@@ -55,6 +56,18 @@ def answer_format(body: Mapping[str, Any]) -> AnswerFormat | None:
     )
     kind = given.get("type") if given and isinstance(given, Mapping) else given
     return _FORMATS.get(kind) if isinstance(kind, str) else None
+
+
+def answer_schema(body: Mapping[str, Any]) -> Any:
+    """The JSON schema that the answer must follow, if there is one."""
+    holders = (
+        _nested(body, "response_format", "json_schema"),
+        _nested(body, "text", "format"),
+        _nested(body, "output_config", "format"),
+        body.get("output_format"),
+    )
+    schemas = (*(each.get("schema") for each in holders if isinstance(each, Mapping)), *map(body.get, _BARE_SCHEMAS))
+    return next((schema for schema in schemas if schema and isinstance(schema, Mapping)), None)
 
 
 def must_call_tool(body: Mapping[str, Any]) -> bool | None:
