@@ -224,3 +224,12 @@ def test_a_pickled_model_needs_no_folder(model, tmp_path):
 def test_a_model_knows_its_llms_by_any_spelling(tmp_path):
     model = outlen.load(toy_version(tmp_path / "toy", scales=Scales(llm={"meta-llama/Llama-3.1-8B-Instruct": 2.0})))
     assert model.knows_llm("llama3.1:8b-instruct-q4_K_M") and not model.knows_llm("llama3.1:70b")
+
+
+def test_thinking_adds_tokens_when_asked_for_or_usual_for_the_llm(tmp_path):
+    scales = Scales(llm={"qwen3:8b": 2.0}, thinking_tokens=400.0, thinks_by_default={"qwen3": True})
+    model = outlen.load(toy_version(tmp_path / "toy", scales=scales))
+    usual = model.predict("x" * 15, llm="Qwen/Qwen3-8B")
+    assert (usual.expected_tokens, usual.p90_tokens) == (1100, 2200) and usual.probabilities[2] > 0.4
+    assert model.predict("x" * 15, llm="qwen3:8b", thinking=False).expected_tokens == 300
+    assert model.predict("x" * 15, thinking=True, max_tokens=600).expected_tokens == 550

@@ -43,7 +43,7 @@ class Model:
         check_feature_set(self.manifest, self.variant)
         self._spec = spec = self.manifest.variants[self.variant]
         self._in_memory, self._files = files is not None, dict(files or {})
-        self._llm_scales = {llm_key(name): scale for name, scale in self.manifest.scales.llm.items()}
+        self._adjustment = functools.lru_cache(maxsize=256)(self.manifest.scales.adjustment)
         self.engine = "onnxruntime"
         self._engine = OnnxEngine(self.read(spec.file), spec, self.manifest.thresholds, str(self.path / spec.file))
 
@@ -89,11 +89,9 @@ class Model:
             llm = request.llm if llm is None else llm
         if not 0 < scale < 1e9:
             raise UsageError(f"The scale is {scale}. Give a factor above 0, such as 2 for answers twice as long.")
-        if isinstance(llm, str):
-            scale *= self._llm_scales.get(llm_key(llm), 1.0)
-        if thinking is not None:
-            scale *= self.manifest.scales.thinking_on if thinking else self.manifest.scales.thinking_off
-        return self._engine.predict(request, scale, max_tokens)
+        # A client chooses the name, so only as much as `llm_key` reads is kept.
+        factor, added = self._adjustment(llm[-200:] if isinstance(llm, str) else None, thinking)
+        return self._engine.predict(request, scale * factor, scale * added, max_tokens)
 
     def predict_many(
         self,
@@ -121,7 +119,7 @@ class Model:
 
     def knows_llm(self, name: str) -> bool:
         """Whether this model was trained on answers of that LLM, under any spelling of its name."""
-        return llm_key(name) in {*self._llm_scales, *map(llm_key, self.manifest.source_llms)}
+        return llm_key(name) in map(llm_key, [*self.manifest.scales.llm, *self.manifest.source_llms])
 
     @functools.cached_property
     def _hashes(self) -> "np.ndarray[Any, Any]":

@@ -52,7 +52,9 @@ class OnnxEngine:
                 "Train or pull the model again."
             ) from error
 
-    def predict(self, request: Readable, scale: float = 1.0, cap: int | None = None, /) -> Prediction:
+    def predict(
+        self, request: Readable, scale: float = 1.0, added: float = 0.0, cap: int | None = None, /
+    ) -> Prediction:
         binding, outputs = self._bound.buffers
         feed = self._reader.feed(request, self._spec.window)
         for name, value in feed.items():
@@ -60,7 +62,7 @@ class OnnxEngine:
         self._session.run_with_iobinding(binding)
         found = _ROW_OF_OUTPUTS.unpack(outputs)
         plain = Prediction(LABELS[found[0]], found[1:4], found[4], found[5])
-        if scale == 1 and cap is None:
+        if scale == 1 and not added and cap is None:
             return plain
         limit = float(cap) if cap is not None and cap > 0 else np.inf  # backends take -1 for "no limit"
-        return adjusted(plain, scale, limit, self._spec, self._thresholds)
+        return adjusted(plain, scale, added, limit, self._spec, self._thresholds)

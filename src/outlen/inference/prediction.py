@@ -19,9 +19,13 @@ class Prediction:
     p90_tokens: float  # nine answers in ten are no longer
 
 
-def adjusted(plain: Prediction, scale: float, limit: float, spec: Variant, thresholds: Thresholds) -> Prediction:
-    """The prediction for answers that are `scale` times as long, and cut off at `limit` tokens."""
-    expected, p90 = min(plain.expected_tokens * scale, limit), min(plain.p90_tokens * scale, limit)
+def adjusted(
+    plain: Prediction, scale: float, added: float, limit: float, spec: Variant, thresholds: Thresholds
+) -> Prediction:
+    """The prediction for answers that are `scale` times as long, plus `added`, and cut off at `limit` tokens."""
+    expected = min(plain.expected_tokens * scale + added, limit)
+    p90 = min(plain.p90_tokens * scale + 2 * added, limit)  # thinking varies more than answers do
+    scale += added and added / plain.expected_tokens
     if scale == 1 and limit >= thresholds[1]:
         return Prediction(plain.label, plain.probabilities, expected, p90)
 
