@@ -1,5 +1,6 @@
-"""The two build steps that pyproject.toml cannot express: the bundled files and the optional C kernel."""
+"""The two build steps that pyproject.toml cannot express: the bundled files and the optional C code."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -20,12 +21,23 @@ class BuildWithBundledFiles(build_py):
             shutil.copytree(folder, bundled / folder, ignore=shutil.ignore_patterns(".*"))
 
 
-KERNEL = Extension(
-    "outlen.features._kernel",
-    sources=["src/outlen/features/_kernel.c"],
-    include_dirs=["features"],
-    depends=["features/outlen_lexical19.h"],
-    optional=True,  # without a compiler, outlen.features uses its Python version
-)
+def optional(module: str, header: str) -> Extension:
+    """Without a compiler, outlen computes features in Python and predicts on ONNX Runtime."""
+    return Extension(
+        module,
+        sources=[f"src/{module.replace('.', '/')}.c"],
+        include_dirs=["features"],
+        depends=[f"features/{header}"],
+        libraries=["m"] if os.name == "posix" else [],
+        extra_compile_args=["-O3", "-fno-math-errno"] if os.name == "posix" else [],
+        optional=True,
+    )
 
-setup(cmdclass={"build_py": BuildWithBundledFiles}, ext_modules=[KERNEL])
+
+setup(
+    cmdclass={"build_py": BuildWithBundledFiles},
+    ext_modules=[
+        optional("outlen.features._kernel", "outlen_lexical19.h"),
+        optional("outlen.inference._native", "outlen.h"),
+    ],
+)

@@ -8,8 +8,9 @@ import pytest
 
 import outlen
 from outlen.errors import OutlenError, UsageError
+from outlen.zoo.aliases import move_alias
 from outlen.zoo.folder import Folder
-from outlen.zoo.publish import move_alias, publish
+from outlen.zoo.publish import publish
 from support.toy import toy_version
 from support.zoo import add, faulty_web, forge, reply, rewrite
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from outlen.errors import OutlenError, UsageError
+from outlen.inference.native_engine import native_engine
 from outlen.inference.onnx_engine import OnnxEngine, onnx_session
 from outlen.inference.prediction import OUTPUTS, Prediction
 from outlen.request.llm_names import llm_key
@@ -17,7 +18,7 @@ from outlen.request.record import Request
 from outlen.request.shape import Shape, shape_of
 from outlen.traces.grouping import request_key
 from outlen.traces.record import prompt_key
-from outlen.zoo.feature_sets import utf8_window
+from outlen.zoo.feature_sets import Readable, utf8_window
 from outlen.zoo.manifest import HASHES, Manifest
 from outlen.zoo.resolve import Found, resolve
 from outlen.zoo.version import check_feature_set, read_file
@@ -44,8 +45,11 @@ class Model:
         self._spec = spec = self.manifest.variants[self.variant]
         self._in_memory, self._files = files is not None, dict(files or {})
         self._adjustment = functools.lru_cache(maxsize=256)(self.manifest.scales.adjustment)
-        self.engine = "onnxruntime"
-        self._engine = OnnxEngine(self.read(spec.file), spec, self.manifest.thresholds, str(self.path / spec.file))
+        graph, thresholds = self.read(spec.file), self.manifest.thresholds
+        native = native_engine(self.read(spec.weights), str(self.path / spec.weights)) if spec.weights else None
+        self.engine = "native" if native else "onnxruntime"
+        self._run = (native or OnnxEngine(graph, spec, thresholds, str(self.path / spec.file))).predict
+        self._usual = self._adjustment(None, None)
 
     @classmethod
     def from_files(cls, manifest: Manifest, files: Mapping[str, bytes], variant: str | None = None) -> "Model":
@@ -82,6 +86,9 @@ class Model:
         `max_tokens` clamps the result. `llm` and `thinking` apply the scales learned for them, if there are any.
         Each is read from a request body unless it is given here. `scale` is a further factor of your own.
         """
+        if type(request) is str and llm is None and thinking is None and scale == 1:
+            factor, added = self._usual
+            return self._run(request, factor, added, max_tokens)
         if not isinstance(request, (str, bytes)):
             request = request if isinstance(request, Shape) else shape_of(as_request(request))
             max_tokens = request.max_tokens if max_tokens is None else max_tokens
@@ -91,7 +98,7 @@ class Model:
             raise UsageError(f"The scale is {scale}. Give a factor above 0, such as 2 for answers twice as long.")
         # A client chooses the name, so only as much as `llm_key` reads is kept.
         factor, added = self._adjustment(llm[-200:] if isinstance(llm, str) else None, thinking)
-        return self._engine.predict(request, scale * factor, scale * added, max_tokens)
+        return self._run(request, scale * factor, scale * added, max_tokens)
 
     def predict_many(
         self,
@@ -116,6 +123,10 @@ class Model:
                     "request body with 'messages', 'prompt' or 'input'. Drop or fill missing values first."
                 ) from error
         return predictions
+
+    def unadjusted(self, request: Readable) -> Prediction:
+        """What the ONNX file itself gives, before any scale or cap."""
+        return self._run(request)
 
     def knows_llm(self, name: str) -> bool:
         """Whether this model was trained on answers of that LLM, under any spelling of its name."""

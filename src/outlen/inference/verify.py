@@ -1,15 +1,24 @@
 """A version's test vectors: neutral requests, with the outputs that they gave when it was trained."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 
+from outlen import features
 from outlen.common.classes import LABELS
 from outlen.errors import OutlenError
 from outlen.inference.model import Model
 from outlen.inference.prediction import Prediction
+from outlen.inference.vector_requests import PROMPTS, requests
+from outlen.request.parser import parse
+from outlen.request.shape import Shape, shape_of
+from outlen.zoo import request_inputs
 from outlen.zoo.resolve import Found
 from outlen.zoo.version import REPAIR, VECTORS
+
+TOLERANCE = 1e-3
 
 
 class _Outputs(msgspec.Struct):
@@ -17,6 +26,34 @@ class _Outputs(msgspec.Struct):
     probabilities: tuple[float, float, float]
     expected_tokens: float
     p90_tokens: float
+
+
+def make_vectors(models: Sequence[Model]) -> bytes:
+    """vectors.json for the variants of one version.
+
+    `vectors` has lone prompts with what the ONNX files give. `requests` has bodies, their shapes, what a client feeds
+    the model for each, and the outputs once the LLM's scale, thinking and the cap are applied.
+    """
+
+    def outputs(said: Prediction) -> _Outputs:
+        return _Outputs(LABELS.index(said.label), said.probabilities, said.expected_tokens, said.p90_tokens)
+
+    def lone(prompt: str) -> dict[str, Any]:
+        row = {"prompt": prompt, "features": features.extract(prompt)}
+        return row | {model.variant: outputs(model.unadjusted(prompt)) for model in models}
+
+    def whole(body: dict[str, Any]) -> dict[str, Any]:
+        shape = shape_of(parse(body))
+        known = {name: value for name, value in msgspec.structs.asdict(shape).items() if value is not None}
+        inputs = {**request_inputs.texts(shape), "counts": request_inputs.counts(shape)}
+        row = {"request": body, "shape": known, "inputs": inputs | {"llm": shape.llm, "thinking": shape.wants_thinking}}
+        return row | {model.variant: outputs(model.predict(shape)) for model in models}
+
+    prompts, bodies = (
+        b",\n".join(map(msgspec.json.encode, rows))
+        for rows in (map(lone, PROMPTS), map(whole, requests(models[0].manifest.scales)))
+    )
+    return b'{"tolerance": %g, "vectors": [\n%b\n], "requests": [\n%b\n]}\n' % (TOLERANCE, prompts, bodies)
 
 
 def load_checked(found: Found, variant: str | None = None) -> Model:
@@ -37,14 +74,22 @@ def check_vectors(model: Model) -> None:
     try:
         document = msgspec.json.decode(data)
         tolerance = float(document["tolerance"])
-        vectors = [(str(row["prompt"]), msgspec.convert(row[variant], _Outputs)) for row in document["vectors"]]
+        # A shape, and not the body: a later parser may read more from the same body.
+        vectors: list[tuple[Callable[[Any], Prediction], str | Shape, _Outputs | None]] = [
+            (model.predict, "Why is the sky blue?", None)
+        ]
+        for row in document["vectors"]:
+            vectors.append((model.unadjusted, str(row["prompt"]), msgspec.convert(row[variant], _Outputs)))
+        for row in document.get("requests", ()):
+            shape = msgspec.convert(row["shape"], Shape)
+            vectors.append((model.predict, shape, msgspec.convert(row[variant], _Outputs)))
     except (msgspec.DecodeError, LookupError, TypeError, ValueError) as error:
         raise OutlenError(f"The {VECTORS} of {found.ref} is damaged ({error!r}). {REPAIR}") from error
 
     what = f"The {variant} variant of {found.ref}"
-    for number, (prompt, wanted) in enumerate([("Why is the sky blue?", None), *vectors]):
+    for number, (predict, request, wanted) in enumerate(vectors):
         try:
-            got = model.predict(prompt)
+            got = predict(request)
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise OutlenError(f"{what} cannot predict: {error}. {REPAIR}") from error
         numbers = _numbers(got)

@@ -83,8 +83,9 @@ def _problem(manifest: Manifest) -> str | None:
     if manifest.default_variant not in manifest.variants:
         return f"its default variant {manifest.default_variant!r} is not among its variants"
     for name, variant in manifest.variants.items():
-        if variant.file not in manifest.files:
-            return f"variant {name!r} needs {variant.file!r}, which has no hash"
+        for needed in (variant.file, variant.weights or variant.file):
+            if needed not in manifest.files:
+                return f"variant {name!r} needs {needed!r}, which has no hash"
     return None
 
 

@@ -1,0 +1,713 @@
+/* outlen.h: predict an answer's length from a version's text.weights or request.weights.
+ * SPDX-License-Identifier: Apache-2.0
+ *
+ *     outlen_model model;
+ *     const char *problem = outlen_load(&model, file, file_size);
+ *     outlen_request request = outlen_prompt(utf8, size);
+ *     outlen_prediction said = outlen_predict(&model, &request);
+ *
+ * C99 or C++11, with -lm. Nothing is allocated and no state is kept, so any number of threads may share a model. A
+ * prediction takes under 48 KiB of stack. src/outlen/inference/reference.py computes the same in NumPy, and
+ * weights.py beside it describes the file. Names that start with ol_ are internal.
+ */
+#ifndef OUTLEN_H
+#define OUTLEN_H
+
+#include <math.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+/* UTF-8. It needs no terminator, may hold any bytes, and may be NULL when size is 0. */
+typedef struct {
+    const char *data;
+    size_t size;
+} outlen_text;
+
+/* What is known of a conversation, as in request/shape.py. Sizes are in characters, and whatever is absent is 0. */
+enum {
+    OUTLEN_CONTEXT_CHARS,         /* of the system prompt and all turns */
+    OUTLEN_TURN,                  /* questions, this one included */
+    OUTLEN_PREVIOUS_PROMPT_CHARS, /* of the question before */
+    OUTLEN_EARLIER_ANSWERS,
+    OUTLEN_EARLIER_ANSWER_CHARS, /* of them all, with their tool calls' names and arguments */
+    OUTLEN_LONGEST_ANSWER_CHARS,
+    OUTLEN_PREVIOUS_ANSWER_CHARS,
+    OUTLEN_OLDER_ANSWER_CHARS,   /* of the one before that */
+    OUTLEN_PREVIOUS_REPLY_CHARS, /* of the last answer that called no tool */
+    OUTLEN_EARLIER_TOOL_CALLS,
+    OUTLEN_TOOL_STEPS,        /* answers since the last question */
+    OUTLEN_LAST_RESULTS,      /* tool results that end the request */
+    OUTLEN_LAST_RESULT_CHARS, /* of them all */
+    OUTLEN_TOOLS,             /* how many are offered */
+    OUTLEN_MAX_TOKENS,        /* it also clamps the prediction */
+    OUTLEN_MUST_CALL_TOOL,    /* 1 must, -1 may not */
+    OUTLEN_ANSWER_FORMAT,     /* 1 JSON, 2 a schema */
+    OUTLEN_COUNTS
+};
+
+/* text.weights reads only the prompt, the LLM, the thinking setting and the cap. */
+typedef struct {
+    outlen_text prompt; /* the last question */
+    outlen_text system;
+    outlen_text tools;      /* the names of those offered, joined by spaces, and with a space for each _ */
+    outlen_text last_tools; /* likewise, of those that the previous answer called */
+    float counts[OUTLEN_COUNTS];
+    outlen_text llm; /* its name, in any spelling */
+    int thinking;    /* 1 on, 0 off, -1 left to the LLM */
+} outlen_request;
+
+typedef struct {
+    int label;               /* 0 short, 1 medium, 2 long */
+    double probabilities[3]; /* of each of those */
+    double expected_tokens;  /* the mean length: order a queue by this */
+    double p90_tokens;       /* nine answers in ten are no longer */
+} outlen_prediction;
+
+typedef struct outlen_model outlen_model;
+
+/* NULL, or why the file is refused. The model points into the file's bytes, which must stay where they are, unchanged,
+ * and be aligned as malloc aligns them. */
+static inline const char *outlen_load(outlen_model *model, const void *file, size_t size);
+
+/* A request that is one prompt and nothing else. Set its other fields where you know them. */
+static inline outlen_request outlen_prompt(const char *utf8, size_t size);
+
+static inline outlen_prediction outlen_predict(const outlen_model *model, const outlen_request *request);
+
+/* ---- The file ---- */
+
+enum {
+    OL_FORMAT = 1,
+    OL_VIEWS = 4,
+    OL_TARGETS = 4, /* the score, and three classes' margins */
+    OL_SETTLED = 4, /* a mark among the last few tokens anchors no view */
+    OL_PAIR_FACTOR = 37,
+    OL_LEADING = 6, /* tokens before those of the text; one more follows them */
+    OL_MOST_TEXTS = 4,
+    OL_MOST_EDGE = 512,
+    OL_MOST_TOKENS = 2 * OL_MOST_EDGE + OL_LEADING + 3,
+    OL_MOST_MARKS = 64,
+    OL_MOST_FEATURES = 512,
+    OL_MOST_HIDDEN = 64,
+    OL_MOST_DEPTH = 32,
+    OL_MOST_NAME = 200
+};
+
+typedef struct {
+    uint32_t key_low;
+    uint16_t key_high, meaning;
+    int8_t weights[OL_VIEWS];
+} ol_term;
+
+typedef struct {
+    float value;    /* a threshold, or a leaf's output */
+    uint32_t route; /* the left child times 1024, plus the feature */
+} ol_node;
+
+typedef struct {
+    uint32_t root, depth, target;
+} ol_tree;
+
+typedef struct {
+    uint32_t index;
+    float weight;
+} ol_entry;
+
+/* How one text becomes raw features. */
+typedef struct {
+    uint32_t edge, buckets, slots, marks, marks_each, places, counts, cues;
+    const uint32_t *picks;
+    const uint16_t *pilots, *strengths, *moved;
+    const ol_term *terms;
+    const ol_entry *entries;
+    const float *steps, *powers, *numbers, *base, *curves, *ceilings, *cue_views;
+} ol_reader;
+
+struct outlen_model {
+    uint32_t texts, counts, raws, features, tree_count, hidden, llms, thinkers;
+    const int16_t *codes;
+    ol_reader readers[OL_MOST_TEXTS];
+    const uint32_t *ends, *thinks;
+    const ol_entry *entries;
+    const ol_tree *trees;
+    const ol_node *nodes;
+    const float *linear, *into, *offset, *heads;
+    const double *label_weights, *thresholds, *odds_power, *thinking, *llm_scales;
+    const char *llm_keys, *thinker_keys;
+    float empty[OL_MOST_FEATURES]; /* the raw features of empty texts, which most requests have */
+};
+
+typedef struct {
+    const unsigned char *at;
+    size_t left;
+    uint32_t rows, columns; /* of the array last taken */
+    int failed;
+} ol_cursor;
+
+#define OL_ANY UINT32_MAX
+
+/* The next array, if it has this shape and lies within the file. */
+static inline const void *ol_array(ol_cursor *c, size_t width, uint32_t rows, uint32_t columns) {
+    uint32_t shape[2];
+    uint64_t cells, size;
+    c->rows = c->columns = 0;
+    if (c->failed || (c->failed = c->left < sizeof shape)) return NULL;
+    memcpy(shape, c->at, sizeof shape);
+    cells = (uint64_t)shape[0] * shape[1];
+    size = sizeof shape + ((cells * width + 7) & ~(uint64_t)7);
+    c->failed = (rows != OL_ANY && shape[0] != rows) || (columns != OL_ANY && shape[1] != columns) ||
+                cells > UINT32_MAX || size > c->left;
+    if (c->failed) return NULL;
+    c->rows = shape[0], c->columns = shape[1];
+    c->at += (size_t)size, c->left -= (size_t)size;
+    return c->at - (size_t)size + sizeof shape;
+}
+
+static inline const float *ol_floats(ol_cursor *c, uint32_t rows, uint32_t columns) {
+    const float *values = (const float *)ol_array(c, sizeof(float), rows, columns);
+    for (uint32_t i = 0; i < c->rows * c->columns; i++) c->failed |= !(fabsf(values[i]) < 1e30f);
+    return values;
+}
+
+static inline const double *ol_factors(ol_cursor *c, uint32_t count) {
+    const double *values = (const double *)ol_array(c, sizeof(double), 1, count);
+    for (uint32_t i = 0; i < c->columns; i++) c->failed |= !(values[i] >= 0 && values[i] < 1e30);
+    return values;
+}
+
+static inline const ol_entry *ol_entries(ol_cursor *c, uint32_t rows, uint32_t end) {
+    const ol_entry *values = (const ol_entry *)ol_array(c, sizeof(ol_entry), rows, OL_ANY);
+    for (uint32_t i = 0; i < c->rows * c->columns; i++) {
+        c->failed |= values[i].index >= end || !(fabsf(values[i].weight) < 1e30f);
+    }
+    return values;
+}
+
+static inline const uint32_t *ol_indices(ol_cursor *c, uint32_t count, uint32_t end) {
+    const uint32_t *values = (const uint32_t *)ol_array(c, sizeof(uint32_t), 1, count);
+    for (uint32_t i = 0; i < c->columns; i++) c->failed |= values[i] >= end;
+    return values;
+}
+
+/* `count` strings, each ended by a NUL. */
+static inline const char *ol_strings(ol_cursor *c, uint32_t count) {
+    const char *text = (const char *)ol_array(c, 1, 1, OL_ANY);
+    for (uint32_t i = 0; i < c->columns; i++) count -= !text[i];
+    c->failed |= count != 0;
+    return text;
+}
+
+static inline uint32_t ol_crc32(const unsigned char *data, size_t size) {
+    uint32_t table[256], crc = UINT32_MAX;
+    for (uint32_t i = 0; i < 256; i++) {
+        table[i] = i;
+        for (int bit = 0; bit < 8; bit++) table[i] = table[i] >> 1 ^ (table[i] & 1) * 0xEDB88320u;
+    }
+    for (size_t i = 0; i < size; i++) crc = table[(crc ^ data[i]) & 255] ^ crc >> 8;
+    return ~crc;
+}
+
+static inline int ol_load_reader(ol_cursor *c, ol_reader *r) {
+    const uint32_t *edge = ol_indices(c, 1, OL_MOST_EDGE + 1);
+    uint32_t meanings;
+    r->pilots = (const uint16_t *)ol_array(c, sizeof(uint16_t), 1, OL_ANY), r->buckets = c->columns;
+    r->terms = (const ol_term *)ol_array(c, sizeof(ol_term), 1, OL_ANY), r->slots = c->columns;
+    r->steps = ol_floats(c, 1, OL_VIEWS);
+    r->base = ol_floats(c, 1, OL_ANY), r->marks = c->columns;
+    r->numbers = ol_floats(c, 1, OL_ANY), meanings = c->columns;
+    r->entries = ol_entries(c, meanings, r->marks), r->marks_each = c->columns;
+    r->strengths = (const uint16_t *)ol_array(c, sizeof(uint16_t), meanings, OL_VIEWS);
+    if (c->failed || !r->buckets || !r->slots || r->marks > OL_MOST_MARKS || r->marks_each > r->marks) return 0;
+    for (uint32_t i = 0; i < r->slots; i++) c->failed |= r->terms[i].meaning >= meanings;
+
+    r->edge = *edge, r->places = 2 * r->edge + OL_LEADING + 3;
+    r->moved = (const uint16_t *)ol_array(c, sizeof(uint16_t), OL_VIEWS, r->places);
+    for (uint32_t i = 0; i < c->rows * c->columns; i++) c->failed |= r->moved[i] >= r->places;
+    r->curves = ol_floats(c, OL_VIEWS, 2 * r->places);
+    r->powers = ol_floats(c, 1, OL_VIEWS);
+    r->ceilings = ol_floats(c, 1, OL_ANY), r->counts = c->columns;
+    if (r->counts > OL_MOST_FEATURES) return 0;
+    r->picks = ol_indices(c, 1 + r->counts, 2 * r->marks * OL_VIEWS + 1);
+    r->cue_views = ol_floats(c, OL_ANY, OL_VIEWS), r->cues = c->rows;
+    return !c->failed && r->cues <= r->marks;
+}
+
+static inline int ol_load_mixing(ol_cursor *c, outlen_model *m) {
+    const uint32_t *counts = ol_indices(c, 1, OUTLEN_COUNTS + 1);
+    if (c->failed) return 0;
+    m->counts = *counts, m->raws += 2 * m->counts;
+    ol_strings(c, m->raws); /* their names */
+    m->entries = ol_entries(c, 1, m->raws + 1);
+    m->ends = ol_indices(c, OL_ANY, c->columns + 1), m->features = c->columns / 2;
+    for (uint32_t i = 1; i < c->columns; i++) c->failed |= m->ends[i] < m->ends[i - 1];
+    return !c->failed && m->raws <= OL_MOST_FEATURES && m->features <= OL_MOST_FEATURES;
+}
+
+/* A leaf is its own left child, and tests a feature past the last, which is below every number. */
+static inline int ol_load_trees(ol_cursor *c, outlen_model *m) {
+    uint32_t nodes;
+    m->nodes = (const ol_node *)ol_array(c, sizeof(ol_node), 1, OL_ANY), nodes = c->columns;
+    for (uint32_t i = 0; i < nodes; i++) {
+        uint32_t left = m->nodes[i].route >> 10, feature = m->nodes[i].route & 1023;
+        if (!(fabsf(m->nodes[i].value) < 1e30f) || feature > m->features) return 0;
+        if (feature == m->features ? left != i : left <= i || left + 1 >= nodes) return 0;
+    }
+    m->trees = (const ol_tree *)ol_array(c, sizeof(ol_tree), 1, OL_ANY), m->tree_count = c->columns;
+    for (uint32_t i = 0; i < m->tree_count; i++) {
+        const ol_tree *tree = &m->trees[i];
+        if (tree->root >= nodes || tree->depth > OL_MOST_DEPTH || tree->target >= OL_TARGETS) return 0;
+    }
+    return !c->failed;
+}
+
+static inline void ol_read_empty(outlen_model *m);
+
+static inline const char *outlen_load(outlen_model *m, const void *file, size_t size) {
+    const unsigned char *bytes = (const unsigned char *)file;
+    uint32_t header[2];
+    const uint32_t *texts;
+    ol_cursor c = {NULL, 0, 0, 0, 0};
+    memset(m, 0, sizeof *m);
+    if (size < 16 || memcmp(bytes, "OUTLENW", 8)) return "it is not an outlen weights file";
+    if ((uintptr_t)file % 8) return "its bytes are not aligned to 8 in memory";
+    memcpy(header, bytes + 8, sizeof header);
+    if (header[0] != OL_FORMAT) return "its format is newer than this outlen.h, or this machine is big-endian";
+    c.at = bytes + 16, c.left = size - 16;
+    if (header[1] != ol_crc32(c.at, c.left)) return "it is damaged: its checksum is wrong";
+
+    m->codes = (const int16_t *)ol_array(&c, sizeof(int16_t), 256, 256);
+    texts = ol_indices(&c, 1, OL_MOST_TEXTS + 1);
+    if (c.failed || !(m->texts = *texts)) return "its tokenizer is damaged";
+    for (int i = 0; i < 256; i++) { /* the frame around a text must give the tokens that are counted on */
+        if (m->codes[0xFE00 | i] >= 0 || m->codes[0xFF00 | i] >= 0) return "its tokenizer is damaged";
+    }
+    for (uint32_t i = 0; i < m->texts; i++) {
+        if (!ol_load_reader(&c, &m->readers[i])) return "its table of words is damaged";
+        m->raws += OL_VIEWS + m->readers[i].counts + m->readers[i].cues;
+    }
+    if (!ol_load_mixing(&c, m)) return "its list of features is damaged";
+    if (!ol_load_trees(&c, m)) return "its trees are damaged";
+
+    m->linear = ol_floats(&c, m->features, OL_TARGETS);
+    m->into = ol_floats(&c, OL_ANY, OL_TARGETS), m->hidden = c.rows;
+    m->offset = ol_floats(&c, 1, m->hidden);
+    m->heads = ol_floats(&c, m->hidden, 5);
+    m->label_weights = ol_factors(&c, 3);
+    m->thresholds = ol_factors(&c, 2);
+    m->odds_power = ol_factors(&c, 1);
+    m->thinking = ol_factors(&c, 3);
+    m->llm_scales = ol_factors(&c, OL_ANY), m->llms = c.columns;
+    m->llm_keys = ol_strings(&c, m->llms);
+    m->thinks = ol_indices(&c, OL_ANY, 2), m->thinkers = c.columns;
+    m->thinker_keys = ol_strings(&c, m->thinkers);
+    if (c.failed || c.left || m->hidden > OL_MOST_HIDDEN) return "its calibration is damaged";
+    ol_read_empty(m);
+    return NULL;
+}
+
+/* ---- From a text to raw features ----
+ * Each step is a loop of its own, with no branch on the text, so that the processor overlaps many slow loads. */
+
+/* Only the bytes at a text's two ends are read. `size` is that of the whole, of which `data` may lack the middle. */
+typedef struct {
+    const unsigned char *data;
+    size_t held, size;
+} ol_source;
+
+typedef struct {
+    size_t tokens, marked;
+    uint64_t keys[OL_MOST_TOKENS];
+    int8_t weights[OL_MOST_TOKENS][2 * OL_VIEWS]; /* of each token, and of its pair with the one before */
+    uint16_t meanings[OL_MOST_TOKENS][2];         /* likewise, but two places late */
+    uint16_t marks[OL_MOST_TOKENS];               /* the few tokens that have a meaning */
+} ol_terms;
+
+static inline size_t ol_lowest_bit(uint64_t bits) {
+#ifdef __GNUC__
+    return (size_t)__builtin_ctzll(bits);
+#else
+    size_t at = 0;
+    while (!(bits >> at & 1)) at++;
+    return at;
+#endif
+}
+
+/* A token's key is the sum of its byte pairs' squared codes, and a negative code starts a token. */
+static inline size_t ol_tokenize(const int16_t *codes, size_t edge, ol_source text, uint64_t *keys) {
+    const size_t head = text.held < edge ? text.held : edge, tail = text.held - head < edge ? text.held - head : edge;
+    const size_t pairs = OL_LEADING + head + tail + 2;
+    unsigned char window[OL_MOST_TOKENS + 8], *body = window + 1 + OL_LEADING;
+    uint64_t sum = 0, last = 0;
+    size_t count = 0;
+    memcpy(window, " \xFE\xFE\xFE\xFE\xFE\xFE", 1 + OL_LEADING);
+    if (head) memcpy(body, text.data, head);
+    if (tail) memcpy(body + head, text.data + text.held - tail, tail);
+    memset(body + head + tail, 0xFF, 2 + 8);
+
+    for (size_t first = 0; first < pairs; first += 64) {
+        const size_t block = pairs - first < 64 ? pairs - first : 64;
+        uint64_t sums[64], starts = 0;
+        for (size_t i = 0; i < block; i += 8) {
+            uint32_t eight = 0;
+            for (size_t j = 0; j < 8; j++) {
+                uint16_t pair;
+                int64_t code;
+                memcpy(&pair, window + first + i + j, 2), code = codes[pair];
+                sums[i + j] = sum, sum += (uint64_t)(code * code);
+                eight |= (uint32_t)code & 0x10000u << j; /* all bits above the 16th are its sign */
+            }
+            starts |= (uint64_t)(eight >> 16) << i;
+        }
+        for (starts &= UINT64_MAX >> (64 - block); starts; starts &= starts - 1) {
+            const uint64_t start = sums[ol_lowest_bit(starts)];
+            keys[count++] = start - last, last = start;
+        }
+    }
+    return count; /* the first is that of no token, and the next two only lead up to the third */
+}
+
+/* A perfect hash: each bucket's pilot sends its keys to slots of their own. */
+static inline uint32_t ol_slot(const ol_reader *r, uint64_t key) {
+    uint64_t hash = key * 0x9E3779B97F4A7C15u;
+    hash = (hash ^ r->pilots[(hash >> 32) * r->buckets >> 32]) * 0xD6E8FEB86659FD93u;
+    hash = (hash >> 32) * r->slots >> 32;
+#ifdef __GNUC__
+    __builtin_prefetch(r->terms + hash);
+#endif
+    return (uint32_t)hash;
+}
+
+static inline void ol_fetch(const ol_term *term, uint64_t key, int8_t *weights, uint16_t *meaning) {
+    uint64_t first;
+    uint32_t known, four;
+    memcpy(&first, term, 8), memcpy(&four, term->weights, 4);
+    known = 0u - ((first & 0xFFFFFFFFFFFFu) == key), four &= known;
+    memcpy(weights, &four, 4), *meaning = (uint16_t)(first >> 48 & known);
+}
+
+static inline void ol_find_terms(const int16_t *codes, const ol_reader *reader, ol_source text, ol_terms *found) {
+    const ol_reader r = *reader; /* a copy, which no store below can change */
+    const size_t tokens = ol_tokenize(codes, r.edge, text, found->keys) - 3;
+    const uint64_t *keys = found->keys + 3, *before = keys - 1;
+    uint32_t slots[OL_MOST_TOKENS][2];
+    size_t marked = 0;
+    for (size_t t = 0; t < tokens; t++) {
+        slots[t][0] = ol_slot(&r, keys[t]), slots[t][1] = ol_slot(&r, before[t] * OL_PAIR_FACTOR + keys[t]);
+    }
+    memset(found->meanings, 0, 2 * sizeof *found->meanings);
+    for (size_t t = 0; t < tokens; t++) {
+        uint16_t *meanings = found->meanings[t + 2];
+        const uint64_t key = keys[t], pair = before[t] * OL_PAIR_FACTOR + key;
+        ol_fetch(r.terms + slots[t][0], key, found->weights[t], meanings);
+        ol_fetch(r.terms + slots[t][1], pair, found->weights[t] + OL_VIEWS, meanings + 1);
+    }
+    for (size_t t = 0; t < tokens; t++) {
+        found->marks[marked] = (uint16_t)t, marked += (found->meanings[t + 2][0] | found->meanings[t + 2][1]) != 0;
+    }
+    found->tokens = tokens, found->marked = marked;
+}
+
+/* How much each token counts in each view. A view is anchored at the last of its strongest marks. */
+static inline void ol_attend(const ol_reader *r, const ol_terms *found, const float *attention[OL_VIEWS]) {
+    const size_t end = found->tokens - OL_SETTLED;
+    int32_t best[OL_VIEWS]; /* a strength, and below it a place */
+    for (size_t v = 0; v < OL_VIEWS; v++) best[v] = (int32_t)end - 1;
+    for (size_t i = 0; i < found->marked && found->marks[i] < end; i++) {
+        const uint16_t t = found->marks[i], *meanings = found->meanings[t + 2];
+        const uint16_t *own = r->strengths + meanings[0] * OL_VIEWS, *pair = r->strengths + meanings[1] * OL_VIEWS;
+        for (size_t v = 0; v < OL_VIEWS; v++) {
+            const int32_t rank = (own[v] + pair[v]) << 12 | t;
+            best[v] = rank > best[v] ? rank : best[v];
+        }
+    }
+    for (size_t v = 0; v < OL_VIEWS; v++) {
+        attention[v] = r->curves + (2 * v + 1) * r->places - r->moved[v * r->places + (size_t)(best[v] & 4095)];
+    }
+}
+
+/* A number for each view. Passed whole, it stays in one vector register. */
+typedef struct {
+    float of[OL_VIEWS];
+} ol_four;
+
+static inline ol_four ol_plus(ol_four sum, float factor, ol_four more) {
+    for (size_t v = 0; v < OL_VIEWS; v++) sum.of[v] += factor * more.of[v];
+    return sum;
+}
+
+static inline ol_four ol_share(const float *const attention[OL_VIEWS], size_t t) {
+    const ol_four share = {{attention[0][t], attention[1][t], attention[2][t], attention[3][t]}};
+    return share;
+}
+
+static inline void ol_add_marks(const ol_reader *r, size_t meaning, float factor, ol_four share, ol_four *sums) {
+    const ol_entry *entry = r->entries + meaning * r->marks_each, *end = entry + r->marks_each;
+    for (; entry < end; entry++) sums[entry->index] = ol_plus(sums[entry->index], factor * entry->weight, share);
+}
+
+static inline float ol_asinh(float x) { return x > 0 ? logf(x + sqrtf(x * x + 1)) : x < 0 ? asinhf(x) : 0; }
+
+static inline void ol_read(const int16_t *codes, const ol_reader *r, ol_source text, float *raw) {
+    const ol_four zero = {{0}};
+    const float *attention[OL_VIEWS];
+    ol_four words = zero, total = zero;
+    ol_four sums[2 * OL_MOST_MARKS + 1], *timed = sums + r->marks; /* plain, times the number just before, the size */
+    ol_terms found;
+    float tokens;
+
+    ol_find_terms(codes, r, text, &found);
+    ol_attend(r, &found, attention);
+    for (size_t t = 0; t < found.tokens; t++) {
+        const ol_four share = ol_share(attention, t);
+        for (size_t v = 0; v < OL_VIEWS; v++) {
+            words.of[v] += share.of[v] * (float)(found.weights[t][v] + found.weights[t][OL_VIEWS + v]);
+            total.of[v] += share.of[v];
+        }
+    }
+    for (size_t c = 0; c < r->marks; c++) sums[c] = ol_plus(zero, r->base[c], total), timed[c] = zero;
+    timed[r->marks].of[0] = (float)text.size;
+    for (size_t i = 0; i < found.marked; i++) {
+        const size_t t = found.marks[i];
+        const uint16_t own = found.meanings[t + 2][0], pair = found.meanings[t + 2][1];
+        const float times = r->numbers[found.meanings[t][0]] + r->numbers[found.meanings[t + 1][0]];
+        const ol_four share = ol_share(attention, t);
+        ol_add_marks(r, own, 1, share, sums);
+        if (pair) ol_add_marks(r, pair, 1, share, sums);
+        if (times != 0) ol_add_marks(r, own, times, share, timed), ol_add_marks(r, pair, times, share, timed);
+    }
+
+    tokens = sums[r->picks[0] / OL_VIEWS].of[r->picks[0] % OL_VIEWS];
+    for (size_t v = 0; v < OL_VIEWS; v++) {
+        *raw++ = words.of[v] * r->steps[v] * (r->powers[v] == 0 ? 1 : powf(tokens, r->powers[v]));
+    }
+    for (size_t i = 0; i < r->counts; i++) {
+        const float count = sums[r->picks[1 + i] / OL_VIEWS].of[r->picks[1 + i] % OL_VIEWS];
+        *raw++ = ol_asinh(count < r->ceilings[i] ? count : r->ceilings[i]);
+    }
+    for (size_t i = 0; i < r->cues; i++) {
+        float cue = 0;
+        for (size_t v = 0; v < OL_VIEWS; v++) cue += r->cue_views[i * OL_VIEWS + v] * sums[r->marks - r->cues + i].of[v];
+        *raw++ = cue < 1 ? cue : 1;
+    }
+}
+
+static inline size_t ol_width(const ol_reader *r) { return OL_VIEWS + r->counts + r->cues; }
+
+static inline void ol_read_empty(outlen_model *m) {
+    const ol_source nothing = {NULL, 0, 0};
+    for (size_t i = 0, at = 0; i < m->texts; at += ol_width(&m->readers[i++])) {
+        ol_read(m->codes, &m->readers[i], nothing, m->empty + at);
+    }
+}
+
+/* Each feature is a sum of raw ones, times another sum that is held between 0 and 1, if it has such a gate. */
+static inline void ol_features(const outlen_model *m, const ol_source *texts, const float *counts, float *features) {
+    float raw[OL_MOST_FEATURES + 1];
+    size_t at = 0, next = 0;
+    for (size_t i = 0; i < m->texts; at += ol_width(&m->readers[i++])) {
+        if (texts[i].size) ol_read(m->codes, &m->readers[i], texts[i], raw + at);
+        else memcpy(raw + at, m->empty + at, ol_width(&m->readers[i]) * sizeof(float));
+    }
+    for (size_t i = 0; i < m->counts; i++) {
+        raw[at + i] = ol_asinh(counts[i]), raw[at + m->counts + i] = counts[i] < 1 ? counts[i] : 1;
+    }
+    raw[m->raws] = 1;
+    for (size_t f = 0; f < m->features; f++) {
+        float value = 0, gate = 0;
+        for (; next < m->ends[2 * f]; next++) value += m->entries[next].weight * raw[m->entries[next].index];
+        if (next < m->ends[2 * f + 1]) {
+            for (; next < m->ends[2 * f + 1]; next++) gate += m->entries[next].weight * raw[m->entries[next].index];
+            value *= gate < 0 ? 0 : gate > 1 ? 1 : gate;
+        }
+        features[f] = value;
+    }
+}
+
+/* ---- From features to a prediction ---- */
+
+static inline uint32_t ol_step(const ol_node *nodes, uint32_t at, const float *features) {
+    return (nodes[at].route >> 10) + (features[nodes[at].route & 1023] >= nodes[at].value);
+}
+
+/* Several trees at a time, since each step waits for the one before it. A step from a leaf goes nowhere. */
+static inline void ol_add_trees(const outlen_model *m, const float *features, float raw[OL_TARGETS]) {
+    enum { LANES = 8 };
+    for (size_t first = 0; first < m->tree_count; first += LANES) {
+        const ol_tree *trees = m->trees + first;
+        const size_t count = m->tree_count - first < LANES ? m->tree_count - first : (size_t)LANES;
+        uint32_t at[LANES], depth = 0;
+        for (size_t i = 0; i < LANES; i++) {
+            const ol_tree *tree = &trees[i < count ? i : 0];
+            at[i] = tree->root, depth = tree->depth > depth ? tree->depth : depth;
+        }
+        while (depth--) {
+            for (size_t i = 0; i < LANES; i++) at[i] = ol_step(m->nodes, at[i], features);
+        }
+        for (size_t i = 0; i < count; i++) raw[trees[i].target] += m->nodes[at[i]].value;
+    }
+}
+
+static inline int ol_label(const outlen_model *m, const double *chances) {
+    int best = 0;
+    for (int i = 1; i < 3; i++) {
+        if (chances[i] * m->label_weights[i] > chances[best] * m->label_weights[best]) best = i;
+    }
+    return best;
+}
+
+/* `features` has room for one more than the model's. */
+static inline outlen_prediction ol_score(const outlen_model *m, float *features) {
+    outlen_prediction said;
+    float raw[OL_TARGETS] = {0}, out[5] = {0}, chances[3], top, sum = 0;
+    features[m->features] = -HUGE_VALF;
+    for (size_t f = 0; f < m->features; f++) {
+        for (size_t i = 0; i < OL_TARGETS; i++) raw[i] += features[f] * m->linear[f * OL_TARGETS + i];
+    }
+    ol_add_trees(m, features, raw);
+    for (size_t h = 0; h < m->hidden; h++) {
+        float hidden = m->offset[h];
+        for (size_t i = 0; i < OL_TARGETS; i++) hidden += raw[i] * m->into[h * OL_TARGETS + i];
+        hidden = hidden > 0 ? hidden : 0;
+        for (size_t i = 0; i < 5; i++) out[i] += hidden * m->heads[h * 5 + i];
+    }
+    top = out[0] > out[1] ? out[0] : out[1], top = top > out[2] ? top : out[2];
+    for (int i = 0; i < 3; i++) sum += chances[i] = expf(out[i] - top);
+    for (int i = 0; i < 3; i++) said.probabilities[i] = chances[i] / sum;
+    said.label = ol_label(m, said.probabilities);
+    said.expected_tokens = expf(out[3]);
+    said.p90_tokens = out[4] > out[3] ? expf(out[4]) : said.expected_tokens;
+    return said;
+}
+
+/* ---- An LLM's scale, and a cap: as in inference/prediction.py ---- */
+
+static inline double ol_scaled_chance(double chance, double mean_over_threshold, double scale, double power) {
+    double typical, near = scale < 1 ? scale : 1 / scale;
+    if (scale == 1) return chance;
+    chance = chance < 1e-6 ? 1e-6 : chance > 1 - 1e-6 ? 1 - 1e-6 : chance;
+    typical = power * log(mean_over_threshold) - 1.5 / power;
+    return 1 / (1 + exp(-typical - power * log(scale) - (log(chance / (1 - chance)) - typical) * near * near));
+}
+
+typedef struct {
+    double scale, added, cap;
+} ol_adjustment;
+
+static inline outlen_prediction ol_adjusted(const outlen_model *m, outlen_prediction said, ol_adjustment by) {
+    const double limit = by.cap > 0 ? by.cap : HUGE_VAL, mean = said.expected_tokens;
+    const double expected = mean * by.scale + by.added, p90 = said.p90_tokens * by.scale + 2 * by.added;
+    const double scale = by.added > 0 ? by.scale + by.added / mean : by.scale;
+    double past[2] = {1 - said.probabilities[0], said.probabilities[2]};
+    said.expected_tokens = expected < limit ? expected : limit;
+    said.p90_tokens = p90 < limit ? p90 : limit;
+    if (scale == 1 && limit >= m->thresholds[1]) return said;
+
+    for (int i = 0; i < 2; i++) {
+        if (limit < m->thresholds[i]) past[i] = 0;
+        else past[i] = ol_scaled_chance(past[i], mean / m->thresholds[i], scale, *m->odds_power);
+    }
+    past[1] = past[1] < past[0] ? past[1] : past[0];
+    said.probabilities[0] = 1 - past[0], said.probabilities[1] = past[0] - past[1], said.probabilities[2] = past[1];
+    said.label = ol_label(m, said.probabilities);
+    return said;
+}
+
+/* ---- An LLM's name: as `llm_key` in request/llm_names.py, which also folds the case of letters beyond ASCII ---- */
+
+static inline int ol_is_alnum(char c) { return (c >= 'a' && c <= 'z') || (c >= '0' && c <= '9'); }
+
+/* Past the first of the space-separated words that stands whole at `at`, or NULL. In them, # is any digit. */
+static inline const char *ol_word(const char *at, const char *words) {
+    while (*words) {
+        const char *p = at;
+        while (*words && *words != ' ' && (*words == '#' ? *p >= '0' && *p <= '9' : *p == *words)) p++, words++;
+        if ((!*words || *words == ' ') && !ol_is_alnum(*p)) return p;
+        words += strcspn(words, " ");
+        words += *words == ' ';
+    }
+    return NULL;
+}
+
+/* Past the name of a quantisation at `at`, or NULL. */
+static inline const char *ol_quantisation(const char *at) {
+    const char *end = ol_word(at, "q# iq# ud-q# ud_q# ud-iq# ud_iq#"), *more;
+    if (end) {
+        while ((more = ol_word(end, "_# _k _nl _s _m _l _xs _xm _xl _xxs _xxm _xxl"))) end = more;
+        return end;
+    }
+    more = at + (*at == 'b' ? 1 : !strncmp(at, "nv", 2) || !strncmp(at, "mx", 2) ? 2 : 0);
+    if ((end = ol_word(more, "f4 f8 f16 f32 fp4 fp8 fp16 fp32"))) {
+        return (more = ol_word(end, "-dynamic _dynamic")) ? more : end;
+    }
+    return ol_word(at, "awq gptq bnb qat int4 int8 3bit 4bit 8bit 3-bit 4-bit 8-bit w4a8 w4a16 w8a8 w8a16 quantized");
+}
+
+static inline void ol_llm_key(outlen_text name, char key[OL_MOST_NAME + 1]) {
+    const size_t size = name.size < OL_MOST_NAME ? name.size : (size_t)OL_MOST_NAME;
+    const char *given = name.data + (name.size - size), *at, *end;
+    char lower[OL_MOST_NAME + 1] = {0}, *out = key;
+    int is_path;
+    for (size_t i = 0; i < size; i++) lower[i] = (char)(given[i] >= 'A' && given[i] <= 'Z' ? given[i] + 32 : given[i]);
+    is_path = lower[0] >= 'a' && lower[0] <= 'z' && lower[1] == ':' && strspn(lower + 2, "/\\");
+    is_path |= strspn(lower, "/\\~.") > 0;
+    for (at = end = lower; *end; end++) at = *end == '/' || (is_path && *end == '\\') ? end + 1 : at;
+    while (*at) {
+        if (!ol_is_alnum(*at) && !(*at & 0x80)) at++;
+        else if ((end = ol_quantisation(at)) || (end = ol_word(at, "instruct it chat hf latest meta gguf mlx"))) at = end;
+        else while (ol_is_alnum(*at) || *at & 0x80) *out++ = *at++;
+    }
+    if (out == key) memcpy(key, given, size), out += size;
+    *out = 0;
+}
+
+/* As `Scales.adjustment` in zoo/manifest.py. */
+static inline ol_adjustment ol_adjustment_for(const outlen_model *m, const outlen_request *request) {
+    ol_adjustment by = {1, 0, request->counts[OUTLEN_MAX_TOKENS]};
+    const char *known = m->llm_keys;
+    int thinks = request->thinking;
+    char key[OL_MOST_NAME + 1];
+    key[0] = 0;
+    if (request->llm.size) ol_llm_key(request->llm, key);
+    for (size_t i = 0; *key && i < m->llms; i++, known += strlen(known) + 1) {
+        if (strcmp(known, key)) continue;
+        by.scale = m->llm_scales[i];
+        break;
+    }
+    known = m->thinker_keys; /* the longest come first */
+    for (size_t i = 0; thinks < 0 && i < m->thinkers; i++, known += strlen(known) + 1) {
+        if (strncmp(known, key, strlen(known))) continue;
+        thinks = m->thinks[i] ? 1 : -1;
+        break;
+    }
+    if (thinks > 0) by.added = by.scale * m->thinking[2];
+    if (thinks >= 0) by.scale *= m->thinking[thinks > 0];
+    return by;
+}
+
+/* ---- The interface ---- */
+
+static inline outlen_request outlen_prompt(const char *utf8, size_t size) {
+    outlen_request request;
+    memset(&request, 0, sizeof request);
+    request.prompt.data = utf8, request.prompt.size = size, request.thinking = -1;
+    return request;
+}
+
+static inline outlen_prediction ol_predict(const outlen_model *m, const ol_source *texts, const float *counts,
+                                           ol_adjustment by) {
+    float features[OL_MOST_FEATURES + 1];
+    ol_features(m, texts, counts, features);
+    return ol_adjusted(m, ol_score(m, features), by);
+}
+
+static inline outlen_prediction outlen_predict(const outlen_model *m, const outlen_request *request) {
+    const outlen_text texts[OL_MOST_TEXTS] = {request->prompt, request->system, request->tools, request->last_tools};
+    ol_source sources[OL_MOST_TEXTS];
+    for (size_t i = 0; i < OL_MOST_TEXTS; i++) {
+        sources[i].data = (const unsigned char *)texts[i].data, sources[i].held = sources[i].size = texts[i].size;
+    }
+    return ol_predict(m, sources, request->counts, ol_adjustment_for(m, request));
+}
+
+#endif

@@ -1,0 +1,10 @@
+from outlen.inference.prediction import Prediction
+from outlen.zoo.feature_sets import Readable
+
+class Engine:
+    def __init__(
+        self, weights: bytes, prediction: type[Prediction], labels: tuple[str, ...], inputs: tuple[str, ...], /
+    ) -> None: ...
+    def predict(
+        self, request: Readable, scale: float = 1.0, added: float = 0.0, cap: int | None = None, /
+    ) -> Prediction: ...

@@ -1,0 +1,95 @@
+"""A version with weights files, made without training: general:1's words and trees, and random tables for the rest."""
+
+import functools
+
+import numpy as np
+import onnx
+from msgspec.structs import replace
+from onnx.numpy_helper import to_array
+
+import outlen
+from outlen.graph.builder import Graph
+from outlen.graph.reader import Words
+from outlen.graph.request import FEATURE_NAMES, INPUTS, read_request
+from outlen.graph.tokens import term_keys
+from outlen.graph.weights import flatten
+from outlen.inference.verify import make_vectors
+from outlen.zoo.manifest import Scales
+from outlen.zoo.version import write_version
+
+SCALES = Scales(
+    llm={"meta-llama/Llama-3.1-8B-Instruct": 1.7, "tiny": 0.4, "qwen3:8b": 1.2},
+    thinking_on=1.1,
+    thinking_off=0.9,
+    thinking_tokens=300.0,
+    thinks_by_default={"qwen3": True, "qwen3coder": False},
+)
+TERMS = [
+    "read",
+    "file",
+    "write",
+    "read file",
+    "run",
+    "tests",
+    "you",
+    "are",
+    "coding agent",
+    "step",
+    "one",
+    "the",
+    "essay",
+    "write a",
+    "in",
+    "words",
+    "?",
+    ".",
+]
+
+
+def _request_graph(text_graph, outputs):
+    rng, g, keys = np.random.default_rng(0), Graph(), np.array(list(term_keys(TERMS).values()))
+    views = {"utf8": 4, "system": 4, "tools": 1, "last_tools": 1}
+    read_request(g, {name: Words(keys, rng.normal(0, 0.2, (len(keys), n))) for name, n in views.items()})
+    linear = rng.normal(0, 0.02, (len(FEATURE_NAMES), 4))
+    linear[:4, 0] = 1
+
+    old = onnx.load_from_string(text_graph).graph
+    constants = {tensor.name: to_array(tensor) for tensor in old.initializer} | {"score_weights": linear}
+    names = {"features": "features"}
+    for node in old.node[[node.name for node in old.node].index("trees") :]:
+        attributes = {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
+        for name in set(node.input) - set(names):
+            kept = name == "score_weights"
+            names[name] = g.constant(constants[name], "f4" if kept else constants[name].dtype, name if kept else None)
+        name = node.name if not node.name[1:].isdigit() else None
+        names[node.name] = g.op(node.op_type, *map(names.get, node.input), name=name, **attributes)
+    return g.finish(INPUTS, outputs)
+
+
+@functools.cache
+def native_files():
+    """The manifest, and the files by name."""
+    base = outlen.load("general:1", "text")
+    text, graph = replace(base.manifest.variants["text"], weights="text.weights"), base.read("text.onnx")
+    request = replace(text, file="request.onnx", weights="request.weights", feature_set="request/1", inputs=INPUTS)
+    variants = {"text": text, "request": request}
+    manifest = replace(base.manifest, variants=variants, default_variant="request", scales=SCALES, version=None)
+    files = {"text.onnx": graph, "request.onnx": _request_graph(graph, text.outputs)}
+    files |= {spec.weights: flatten(files[spec.file], spec, SCALES, manifest.thresholds) for spec in variants.values()}
+    return manifest, files
+
+
+def on_onnx(variant):
+    manifest, files = native_files()
+    variants = {name: replace(spec, weights=None) for name, spec in manifest.variants.items()}
+    return outlen.Model.from_files(replace(manifest, variants=variants), files, variant)
+
+
+def native_version(folder):
+    """Its vectors come from ONNX Runtime."""
+    manifest, files = native_files()
+    folder.mkdir(parents=True)
+    for name, data in (files | {"vectors.json": make_vectors([on_onnx(name) for name in manifest.variants])}).items():
+        (folder / name).write_bytes(data)
+    write_version(folder, manifest)
+    return folder
