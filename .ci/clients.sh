@@ -21,3 +21,9 @@ if ! command -v qemu-aarch64 >/dev/null || ! command -v aarch64-linux-gnu-gcc >/
     [ "$(uname -m)" = aarch64 ] || arm_tools=(qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${arm_tools[@]}" >/dev/null
 fi
+
+# The status page is tested in a browser.
+if ! command -v chromium >/dev/null; then
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium >/dev/null
+fi
