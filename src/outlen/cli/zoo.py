@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from outlen.cli import release
+from outlen.cli import refresh, release
 from outlen.cli.common import Json, ModelRef, Zoo, note, print_json, print_table, printable, warn
 from outlen.common.table import Table
 from outlen.errors import OutlenError
@@ -26,6 +26,7 @@ def register(app: typer.Typer, bench: typer.Typer) -> None:
     for command in (show, pull, release.promote, release.rollback, history, verify, export, release.reindex):
         zoo.command()(command)
     app.command()(release.publish)
+    app.command()(refresh.refresh)
     app.add_typer(zoo, name="zoo")
     app.command()(release.ui)
 

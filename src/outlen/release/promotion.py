@@ -9,12 +9,12 @@ import numpy as np
 
 from outlen.common.home import check_name
 from outlen.errors import OutlenError, UsageError
-from outlen.evaluation.metrics import Ints, bootstrap, kendall_tau, tau_or_none
-from outlen.evaluation.predictions import predict_traces
+from outlen.evaluation.comparison import difference
+from outlen.evaluation.metrics import kendall_tau, tau_or_none
+from outlen.evaluation.predictions import predict_alike, predict_traces
 from outlen.inference.model import Model
 from outlen.inference.verify import verify
 from outlen.release.mirror import mirror, should_mirror
-from outlen.traces.grouping import families
 from outlen.traces.record import Trace
 from outlen.zoo.aliases import move_alias, roll_back
 from outlen.zoo.index import Ref, parse_ref, pick
@@ -166,17 +166,20 @@ def _objections(comparison: Comparison, gate: Gate) -> list[str]:
 def compare(candidate: Found, present: Found | None, gate: Gate, warnings: list[str]) -> Comparison:
     """Score both on the same rows: those that neither was trained on."""
     models = [Model(found, gate.variant) for found in (candidate, present) if found]
+    warnings += [
+        f"{model.found.ref} has no {HASHES}, so rows that it was trained on may flatter it."
+        for model in models
+        if HASHES not in model.manifest.files
+    ]
     usable = rows = [trace for trace in gate.traces if trace.usable]
     for model in models:
-        if HASHES not in model.manifest.files:
-            warnings.append(f"{model.found.ref} has no {HASHES}, so rows that it was trained on may flatter it.")
         rows = [row for row, seen in zip(rows, model.trained_on(rows), strict=True) if not seen]
     if len(rows) < MIN_ROWS:
         raise OutlenError(
             f"It needs {MIN_ROWS} traces with an answer length that no model in it was trained on, and has "
             f"{len(rows)} ({len(usable) - len(rows):,} were trained on). Give newer traces."
         )
-    predictions = [predict_traces(model, rows) for model in models]
+    predictions = predict_alike(models, rows)
     actual, censored = predictions[0].actual, predictions[0].censored
     if tau_or_none(actual, actual, censored) is None:
         raise OutlenError("No answer in these traces is known to be shorter than another. Give other traces.")
@@ -189,14 +192,9 @@ def compare(candidate: Found, present: Found | None, gate: Gate, warnings: list[
         warnings.append(f"{candidate.ref} does not beat prompt length on these traces.")
     if present is None:
         return Comparison(len(rows), len(usable) - len(rows), length_tau, scores[0], None, None)
-
-    def gain(at: Ints) -> dict[str, float | None]:
-        new, old = (kendall_tau(one.key[at], actual[at], censored[at]) for one in predictions)
-        return {"gain": new - old}
-
     if gate.variant is None:
         warnings += _worse_variants(candidate, present, rows, {s.variant for s in scores})
-    interval = bootstrap(gain, len(rows), families(rows))["gain"]
+    interval = difference(predictions[0], predictions[1]).intervals["tau"]
     return Comparison(len(rows), len(usable) - len(rows), length_tau, scores[0], scores[1], interval)
 
 

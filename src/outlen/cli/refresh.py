@@ -1,0 +1,46 @@
+"""`outlen refresh`."""
+
+from typing import Annotated
+
+import typer
+
+from outlen.cli.common import Json, Zoo, note, print_json, printable, warn
+from outlen.cli.release import zoo_flag
+from outlen.errors import OutlenError
+from outlen.zoo.locations import given
+
+
+def refresh(
+    domain: Annotated[str, typer.Option(metavar="D", help="Whose traces to learn from, and the model's name.")],
+    since: Annotated[
+        str | None, typer.Option(metavar="AGE|DATE", help="Only traces from then on: 7d. Default: the newest 10,000.")
+    ] = None,
+    trials: Annotated[int, typer.Option(metavar="N", min=0, help="Tuning trials, as for 'train'.")] = 0,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on after a rollback, and train now.")] = False,
+    zoo: Zoo = None,
+    as_json: Json = False,
+) -> None:
+    """Train on a domain's recent traces, and move D@production to the result if it is better.
+
+    It does nothing when little is new, and is safe to run twice at once, so it suits cron. 'serve --learn' does the
+    same by itself.
+
+    \b
+      outlen refresh --domain chat
+      outlen refresh --domain chat --since 7d --zoo s3://models/outlen
+    """
+    from outlen.release import refresh as loop
+
+    done = loop.refresh(
+        loop.RefreshOptions(domain=domain, zoo=given(zoo), since=since, trials=trials, resume=resume), note
+    )
+    for warning in done.warnings:
+        warn(warning)
+    if as_json:
+        print_json(done)
+    if done.outcome == "failed":
+        raise OutlenError(done.reason)
+    if not as_json:
+        print(printable(done.describe()))
+        if done.outcome == "promoted":
+            print(printable(f"To roll back: outlen zoo rollback {domain}{zoo_flag(zoo)}"))

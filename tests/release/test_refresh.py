@@ -1,0 +1,198 @@
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+from itertools import count
+
+import pytest
+from msgspec.structs import replace
+
+import outlen
+from outlen.release import background, recent, refresh
+from outlen.release.judging import judge
+from outlen.release.recent import latest, split
+from outlen.release.refresh import RefreshOptions
+from outlen.release.steady import at_latest_level
+from outlen.traces.record import Trace, from_dict
+from outlen.traces.store import TraceWriter, default_file
+from outlen.zoo.aliases import move_alias
+from outlen.zoo.folder import Folder
+from outlen.zoo.publish import remove_versions
+from support.toy import toy_version
+from support.training import ASKS, mean_expected, traffic
+from support.zoo import add
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+_clock = count(int(datetime.now(UTC).timestamp()) - 86400)
+
+
+def dated(rows):
+    return [from_dict(row | {"time": datetime.fromtimestamp(next(_clock), UTC).isoformat()}) for row in rows]
+
+
+def record(traces, file=None):
+    TraceWriter(file or default_file("chat")).write_many(traces)
+    return traces
+
+
+@pytest.fixture
+def logged(monkeypatch):
+    """In place of MLflow, whose first start takes seconds."""
+    outcomes = []
+    monkeypatch.setattr(refresh, "log_attempt", lambda domain, tags, *_: outcomes.append(tags["outcome"]))
+    return outcomes
+
+
+def test_it_learns_once_rests_and_respects_a_rollback(cli, logged):
+    rows = record(dated(traffic(200)))
+    with ThreadPoolExecutor() as pool:
+        both = list(pool.map(refresh.refresh, [RefreshOptions(domain="chat")] * 2))
+    won, idle = sorted(both, key=lambda attempt: attempt.outcome)
+    assert (won.outcome, won.model, won.comparison.order) == ("promoted", "chat:1", "better")
+    assert (idle.outcome, idle.model) == ("waiting", "chat:1") and "Nothing is new" in idle.reason
+    model = outlen.load("chat@production")
+    assert model.trained_on(rows) == [True] * 160 + [False] * 40
+    assert model.manifest.metrics[model.variant]["tau"] == pytest.approx(won.comparison.candidate.tau)
+
+    assert cli("zoo", "rollback", "chat", "--json").json["version"] is None
+    record(dated(traffic(60, seed=1)))
+    paused = cli("refresh", "--domain", "chat", "--json").json
+    assert paused["outcome"] == "paused" and paused["model"].startswith("general:")
+    resumed = cli(*paused["reason"].rpartition(": outlen ")[2].split())
+    assert "Promoted chat:2" in resumed.out and "outlen zoo rollback chat" in resumed.out
+    assert "order is better" in cli("zoo", "history", "chat").out
+    assert logged == ["promoted", "promoted"]
+
+
+def test_a_model_that_learnt_the_wrong_thing_is_not_published(cli, tmp_path, logged):
+    add(None, tmp_path / "right", alias="production", name="chat", created="2020-01-01")
+    rows = traffic(200)
+    wrong = [row | {"output_tokens": 600 - 10 * len(row["prompt"])} for row in rows[:160]]
+    record(dated(wrong + [row | {"output_tokens": 10 * len(row["prompt"])} for row in rows[160:]]))
+    done = cli("refresh", "--domain", "chat", "--json").json
+    assert (done["outcome"], done["comparison"]["order"], logged) == ("kept", "worse", ["kept"])
+    assert outlen.load("chat").version == 1
+
+
+@pytest.mark.parametrize("kind", ["the same few requests", "one long conversation"])
+def test_repetitive_traffic_is_learnt_and_leaves_rows_to_compare_on(logged, kind):
+    rows = traffic(240)
+    if kind == "the same few requests":
+        rows = [row | {"prompt": f"{row['prompt'][:3]} the daily report", "group": row["prompt"][:3]} for row in rows]
+    else:
+        rows = [row | {"group": "only", "turn": at + 2, "earlier_answers": at + 1} for at, row in enumerate(rows)]
+    record(dated(rows[:200]))
+    done = refresh.refresh(RefreshOptions(domain="chat"))
+    assert (done.outcome, done.comparison.rows) == ("promoted", 40) and done.comparison.candidate.tau > 0.5
+    newer = record(dated(rows[200:]))
+    assert split(latest(refresh._read(RefreshOptions(domain="chat")).traces), outlen.load("chat")).compared == newer
+
+
+def test_a_recent_doubling_is_learnt_although_most_traces_are_older(logged):
+    record(dated(traffic(300) + traffic(120, 1, {ask: 2 * tokens for ask, tokens in ASKS.items()})))
+    assert refresh.refresh(RefreshOptions(domain="chat")).outcome == "promoted"
+    assert mean_expected(outlen.load("chat"), traffic(50, 2, {"zob": 1})) == pytest.approx(800, rel=0.2)
+
+
+def sized(factor=1.0, rows=200, seed=0, **fields):
+    """Answers that the toy model predicts, but for noise and the factor."""
+    rng = random.Random(seed)
+    sizes = [rng.randint(5, 100) for _ in range(rows)]
+    return [
+        Trace(prompt=f"{at:03}".ljust(n, "x"), output_tokens=round(10 * n * factor * rng.uniform(0.8, 1.2)), **fields)
+        for at, n in enumerate(sizes)
+    ]
+
+
+@pytest.fixture
+def toy(tmp_path):
+    names = count()
+    return lambda **shape: outlen.load(toy_version(tmp_path / f"toy{next(names)}", **shape))
+
+
+def test_only_the_llm_whose_level_changed_is_rescaled(toy):
+    steady, changed = sized(model="a"), sized(rows=140, model="b") + sized(3, 60, 1, model="b")
+    assert at_latest_level(steady, toy()) is None
+    rows = at_latest_level([row for pair in zip(steady, changed, strict=True) for row in pair], toy())
+    assert rows[::2] == steady and rows[1::2][140:] == changed[140:]
+    assert rows[1].output_tokens == pytest.approx(3 * changed[0].output_tokens, rel=0.05)
+
+
+def test_a_level_counts_unless_the_running_scale_corrects_it(toy):
+    right, low = toy(), toy(slope=4)
+    assert judge(right, low, sized()).wins and not judge(low, right, sized()).wins
+    assert not judge(right, right, sized()).wins
+    assert judge(right, low, sized(), earlier=sized(seed=1)).calibration == "same"
+    assert not judge(toy(slope=-1, offset=580), low, sized()).wins  # a better level does not pay for a worse order
+
+
+def test_a_cap_is_not_held_against_a_model_and_errors_do_not_cancel(toy):
+    capped = [
+        replace(row, max_tokens=300, output_tokens=300, finish_reason="length") if row.output_tokens > 300 else row
+        for row in sized()
+    ]
+    assert judge(toy(), toy(), capped).present.calibration_error < 0.05
+    mixed = sized(1.5, model="a") + sized(0.5, model="b")
+    assert judge(toy(), toy(), mixed).present.calibration_error == pytest.approx(0.5, abs=0.05)
+
+
+def test_the_newest_rows_are_compared_and_new_conversations_stay_whole(toy, monkeypatch):
+    rows = dated(row | {"group": f"g{at // 7}"} for at, row in enumerate(traffic(300)))
+    monkeypatch.setattr(recent, "WINDOW", 200)
+    found = split(latest(random.Random(0).sample(rows, len(rows))), toy(created="2020-01-01"))
+    assert found.compared == rows[260:] and found.training == rows[100:259]
+
+
+def test_old_versions_go_but_never_the_users_nor_an_aliass(tmp_path, home):
+    zoo = Folder(home / "zoo")
+    add(None, tmp_path / "own")
+    for version in range(2, 12):
+        move_alias(zoo, "toy", add(None, tmp_path / str(version), slope=20 + version), "production", action="refresh")
+    move_alias(zoo, "toy", 3, "staging")
+    move_alias(zoo, "toy", 4, "staging")
+    assert remove_versions(zoo, "toy", refresh._outdated) == [2, 5, 6]
+    assert sorted(zoo.stored()) == [("toy", n) for n in zoo.index().listing("toy").versions]
+
+
+def test_only_the_learning_file_is_trimmed(monkeypatch):
+    old = Trace(prompt="old", output_tokens=1, time="2020-01-01T00:00:00Z")
+    file, rows = background.learn_file("chat"), dated(traffic(100))
+    record([old, *rows], file), record([old])
+    assert background.attempt(RefreshOptions(domain="chat", learning=True)).due_in == 99
+    monkeypatch.setattr(background, "MAX_BYTES", file.stat().st_size - 1)
+    background.trim(file)
+    left = refresh._read(RefreshOptions(domain="chat")).traces
+    assert left[0] == old and 45 < len(left) < 55 and left[1:] == rows[1 - len(left) :]
+
+
+def test_a_full_disk_is_a_failed_attempt_that_is_tried_again(cli, monkeypatch, logged):
+    record(dated(traffic(200)))
+    monkeypatch.setattr(refresh, "MIN_FREE_BYTES", shutil.disk_usage(default_file("chat")).total)
+    for _ in range(2):
+        result = cli("refresh", "--domain", "chat")
+        assert result.code == 1 and "are free" in result.err
+    assert logged == ["failed", "failed"]
+
+
+def test_too_little_is_said_and_is_no_failure(cli, logged):
+    assert "no traces for 'recipes'" in cli("refresh", "--domain", "recipes").err  # and not the bundled sample
+    assert cli("refresh", "--domain", "general").code == cli("refresh", "--domain", "a", "--since", "soon").code == 2
+    record(dated(traffic(45)))
+    assert cli("refresh", "--domain", "chat", "--json").json["unfit"]
+    assert "since 1h" in cli("refresh", "--domain", "chat", "--since", "1h").out and not logged
+
+
+@pytest.mark.real
+def test_attempts_are_mlflow_runs_and_only_the_latest_stay(monkeypatch):
+    from mlflow.entities import ViewType
+
+    from outlen.tracking import attempts, client
+
+    monkeypatch.setattr(attempts, "KEPT_RUNS", 2)
+    with client.connect() as mlflow:
+        experiment = client.experiment_id(mlflow, "outlen/chat")
+        own = mlflow.create_run(experiment).info.run_id
+        runs = [attempts.log_attempt("chat", {"outcome": "kept"}, {}, {"present": {"tau": n}}) for n in range(4)]
+        left = mlflow.search_runs([experiment], run_view_type=ViewType.ALL)
+    assert [run.info.run_id for run in left] == [runs[3], runs[2], own]
+    assert left[0].data.metrics == {"present.tau": 3}
