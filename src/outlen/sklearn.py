@@ -1,0 +1,240 @@
+"""outlen's features and models as scikit-learn estimators. Fitting writes no file and starts no MLflow run.
+
+`X` is a sequence of prompts, lists of chat messages or request bodies, or else a DataFrame of traces. `y` is each
+answer's length in tokens, for the classifier too.
+"""
+
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from outlen import features
+from outlen.common.classes import LABELS, THRESHOLDS, Thresholds
+from outlen.common.home import check_name
+from outlen.errors import OutlenError, UsageError, needs_extra
+from outlen.inference.prediction import Prediction
+from outlen.request.parser import as_request
+from outlen.request.shape import Shape, shape_of
+from outlen.traces.read import ReadReport, read_traces
+from outlen.traces.record import Trace
+from outlen.training.settings import GENERAL, Run, TrainOptions
+from outlen.zoo.manifest import MANIFEST
+from outlen.zoo.version import CARD, seal
+
+with needs_extra("train"):
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, TransformerMixin
+    from sklearn.pipeline import Pipeline
+    from sklearn.utils.validation import check_is_fitted
+
+if TYPE_CHECKING:
+    from outlen.release.publishing import Publication
+
+__all__ = ["LengthClassifier", "LengthRegressor", "Lexical19"]
+
+_Path = str | os.PathLike[str]
+
+
+class _BadInput(UsageError, ValueError):
+    """Programs written for scikit-learn catch ValueError."""
+
+
+def _shapes(X: Any) -> list[Shape]:
+    if isinstance(X, str | bytes | Mapping) or not isinstance(X, Iterable):
+        raise _BadInput(f"X is a sequence of prompts or requests, not one {type(X).__name__}. Put it in a list.")
+    table: Any = X
+    if len(size := getattr(X, "shape", ())) == 2 and size[1] == 1:
+        X = np.asarray(X, object)[:, 0]
+    elif hasattr(table, "assign"):
+        return _frame_shapes(table)
+    shapes: list[Shape] = []
+    for item in X:
+        item = item.decode("utf-8", "replace") if isinstance(item, bytes) else item
+        item = item.tolist() if isinstance(item, np.ndarray) else item
+        try:
+            if isinstance(item, str):
+                shapes.append(Shape(prompt=str(item)))
+            else:
+                shapes.append(item if isinstance(item, Shape) else shape_of(as_request(item)))
+        except UsageError as error:
+            raise _BadInput(
+                f"Row {len(shapes)} of X ({type(item).__name__}) is not a prompt, a list of chat messages or a request "
+                "body. Drop missing values first. To learn from Lexical19's numbers, give a learner as `estimator`."
+            ) from error
+    return shapes
+
+
+def _frame_shapes(frame: Any) -> list[Shape]:
+    report = ReadReport()
+    try:
+        traces = list[Shape](read_traces(frame.assign(output_tokens=1), report=report))
+    except OutlenError as error:
+        raise _BadInput(f"{error} In Python, name the column of prompts 'prompt', or pass it alone.") from error
+    if len(traces) != len(frame):
+        problem = f"Each row of X must be one request, and its {len(frame):,} rows gave {len(traces):,}."
+        raise _BadInput(" ".join([problem, *report.lines(), "Pass it through outlen.read_traces first."]))
+    return traces
+
+
+def _counts(y: ArrayLike | None, rows: int) -> NDArray[np.int64]:
+    try:
+        counts = np.asarray(y, float)
+    except (TypeError, ValueError):
+        raise _BadInput("y is each answer's length in tokens, and not its class. Drop missing values first.") from None
+    if y is None or counts.shape not in ((rows,), (rows, 1)):
+        raise _BadInput(f"y needs a token count for each of the {rows:,} rows of X, and has the shape {counts.shape}.")
+    if bad := np.flatnonzero(~((counts >= 0) & (counts < 2**31 - 1))).tolist():
+        raise _BadInput(f"Row {bad[0]} of y is {counts.flat[bad[0]]}, which is not a token count. Drop such rows.")
+    return np.rint(counts.ravel()).astype(np.int64)
+
+
+class _ReadsText(BaseEstimator):  # type: ignore[misc]
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.string, tags.input_tags.two_d_array = True, False
+        return tags
+
+
+class Lexical19(TransformerMixin, _ReadsText):  # type: ignore[misc]
+    """The 19 features of each prompt, or of each request's last question, as float32. It learns nothing."""
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        return self
+
+    def transform(self, X: Any) -> NDArray[np.float32]:
+        return features.matrix(shape.prompt for shape in _shapes(X))
+
+    def get_feature_names_out(self, input_features: Any = None) -> NDArray[Any]:
+        return np.array(features.NAMES, object)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.requires_fit = False
+        return tags
+
+
+class _LengthEstimator(_ReadsText):
+    def __init__(
+        self,
+        estimator: Any = None,
+        *,
+        base: _Path | None = GENERAL,
+        trials: int = 0,
+        seed: int = 0,
+        held_out: float = 0.15,
+        thresholds: Thresholds = THRESHOLDS,
+        variant: str | None = None,
+    ) -> None:
+        self.estimator = estimator
+        self.base = base
+        self.trials = trials
+        self.seed = seed
+        self.held_out = held_out
+        self.thresholds = thresholds
+        self.variant = variant
+
+    def fit(self, X: Any, y: ArrayLike, groups: Iterable[Any] | None = None) -> Self:
+        """`groups`, such as conversations, stay whole in the splits that are made inside."""
+        from outlen.training.version import fit_version
+
+        if not 0 <= self.held_out <= 0.5:
+            raise _BadInput(f"held_out is {self.held_out}. Give a share from 0 to 0.5.")
+        traces = _traces(_shapes(X), y, groups)
+        settings = TrainOptions(
+            base=None if self.base is None else os.fspath(self.base),
+            trials=int(self.trials),
+            seed=int(self.seed),
+            held_out=self.held_out,
+            thresholds=self.thresholds,
+        )
+        if self.estimator is None:
+            trained, self.estimator_ = fit_version(traces, settings), None
+        else:
+            with needs_extra("train"):
+                from outlen.training.converted import fit_converted
+            trained, self.estimator_ = fit_converted(_on_features(self.estimator), traces, settings)
+        # Not the held-out rows: a pickle must hold no prompt.
+        self.manifest_, self._files = trained.manifest, dict(trained.files)
+        self.model_ = trained.model(self.variant)
+        return self
+
+    def _predictions(self, X: Any) -> list[Prediction]:
+        check_is_fitted(self)
+        return self.model_.predict_many(_shapes(X))
+
+    def save(self, folder: _Path, name: str) -> Run:
+        """Write the files of a version called `name`, for `outlen.load`, `outlen evaluate` or `outlen publish`."""
+        from outlen.training import run
+        from outlen.training.version import Trained
+
+        check_is_fitted(self)
+        named = msgspec.structs.replace(self.manifest_, name=check_name(name, "model name"))
+        manifest, files = seal(named, {file: data for file, data in self._files.items() if file not in (CARD, MANIFEST)})
+        return Run(run.save(Trained(manifest, files), Path(folder).expanduser()), manifest)
+
+    def publish(self, name: str, zoo: _Path | None = None) -> "Publication":
+        """Check the model, and make it the next version of `name` in your zoo, or in `zoo`."""
+        from outlen.release.publishing import publish
+
+        with tempfile.TemporaryDirectory(prefix="outlen-") as folder:
+            return publish(self.save(folder, name), zoo=zoo)
+
+
+def _traces(shapes: list[Shape], y: ArrayLike | None, groups: Iterable[Any] | None) -> list[Trace]:
+    counts, names = _counts(y, len(shapes)).tolist(), None if groups is None else list(groups)
+    if names is not None and len(names) != len(shapes):
+        raise _BadInput(f"X has {len(shapes):,} rows, and groups has {len(names):,}.")
+    traces = []
+    for row, shape in enumerate(shapes):
+        own = {"output_tokens": counts[row], "samples": None} | ({} if names is None else {"group": str(names[row])})
+        traces.append(Trace(**msgspec.structs.asdict(shape) | own))
+    return traces
+
+
+def _on_features(estimator: Any) -> Any:
+    """A pipeline that was tried on prompts starts with Lexical19, and here the features are computed for it."""
+    if isinstance(estimator, Pipeline) and len(estimator) > 1 and isinstance(estimator[0], Lexical19):
+        return estimator[1:]
+    return estimator
+
+
+class LengthRegressor(RegressorMixin, _LengthEstimator):  # type: ignore[misc]
+    """Predicts `expected_tokens`, with the model that `outlen.train` fits.
+
+    Given `estimator`, any regressor, classifier or pipeline that skl2onnx converts, it fits a copy of that on the 19
+    features instead, and `base` and `trials` do not apply. A regressor learns the logarithm of the length.
+    `held_out` is the share of rows kept back for the scores in `manifest_`; with 0 it learns from all, and has none.
+    Once fitted, `model_` is the `outlen.Model`, and `estimator_` the fitted copy.
+    """
+
+    def predict(self, X: Any) -> NDArray[np.float64]:
+        return np.array([prediction.expected_tokens for prediction in self._predictions(X)], float)
+
+
+class LengthClassifier(ClassifierMixin, _LengthEstimator):  # type: ignore[misc]
+    """Predicts "short", "medium" or "long". It is fitted on token counts, and takes LengthRegressor's arguments."""
+
+    @property
+    def classes_(self) -> NDArray[np.str_]:
+        check_is_fitted(self)
+        return np.array(LABELS)
+
+    def predict(self, X: Any) -> NDArray[np.str_]:
+        """The model's label. It makes up for rare classes, so it is not always the likeliest."""
+        return np.array([prediction.label for prediction in self._predictions(X)], str)
+
+    def predict_proba(self, X: Any) -> NDArray[np.float64]:
+        chances = np.array([prediction.probabilities for prediction in self._predictions(X)]).reshape(-1, len(LABELS))
+        return np.asarray(chances / chances.sum(axis=1, keepdims=True))  # float32 is not quite 1 to scikit-learn
+
+    def score(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """Accuracy, against token counts or labels."""
+        said, actual = self.predict(X), np.asarray(y)
+        if not set(actual.ravel().tolist()) <= set(LABELS):
+            actual = self.classes_[np.searchsorted(self.manifest_.thresholds, _counts(y, len(said)), "right")]
+        return float(np.average(said == actual.ravel(), weights=None if sample_weight is None else np.array(sample_weight)))

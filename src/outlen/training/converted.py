@@ -1,0 +1,164 @@
+"""Any scikit-learn learner on the 19 features, as a version whose only variant is `lexical19`.
+
+The learner gives the order. The four outputs are calibrated on its out-of-fold values, as for outlen's own trees.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import onnx
+from msgspec.structs import replace
+from skl2onnx import convert_sklearn
+from skl2onnx.common.data_types import FloatTensorType
+from sklearn.base import clone, is_classifier, is_regressor
+
+import outlen
+from outlen import features as lexical
+from outlen.errors import OutlenError, UsageError
+from outlen.graph.builder import IR_VERSION, OPSETS, Graph
+from outlen.inference.model import Model, hashed
+from outlen.traces.grouping import Census
+from outlen.traces.record import Trace, now, prompt_key
+from outlen.training import cautions, files, split
+from outlen.training.arrays import Floats
+from outlen.training.export import TOLERANCE, VARIANTS
+from outlen.training.heads import Heads, classes_of, fit_heads
+from outlen.training.held_out import baseline_scores, model_scores
+from outlen.training.settings import TrainOptions
+from outlen.training.version import Trained, _describe, _usable
+from outlen.zoo.manifest import HASHES, Manifest, Tensor
+from outlen.zoo.version import VECTORS, seal
+
+_VARIANT = "lexical19"
+_SMOOTHING = 0.01  # a forest can give a class no chance at all, and that has no logarithm
+
+
+@dataclass(frozen=True)
+class _Learner:
+    """A fitted regressor of log tokens, or a fitted classifier of short, medium and long."""
+
+    estimator: Any
+    to_score: Floats  # [outputs, 4]
+    to_margins: Floats  # the same shape, for the outputs' logarithms
+
+    def raw(self, features: Floats) -> Floats:
+        """The score and three margins. `add_to` computes the same in ONNX."""
+        if not is_classifier(self.estimator):
+            return np.asarray(self.estimator.predict(features).reshape(-1, 1) @ self.to_score)
+        chances = self.estimator.predict_proba(features)
+        return np.asarray(chances @ self.to_score + np.log1p(chances / _SMOOTHING) @ self.to_margins)
+
+    def add_to(self, g: Graph, outputs: str) -> str:
+        score = g.op("MatMul", outputs, g.constant(self.to_score))
+        if not is_classifier(self.estimator):
+            return score
+        logs = g.op("Log", g.op("Add", g.op("Div", outputs, g.constant(_SMOOTHING)), g.constant(1)))
+        return g.op("Gemm", logs, g.constant(self.to_margins), score)
+
+
+def _fit(estimator: Any, features: Floats, lengths: Floats, settings: TrainOptions) -> _Learner:
+    logs, classes, columns = np.log(lengths), classes_of(lengths, settings.thresholds), np.eye(4)
+    if not is_classifier(estimator):
+        return _Learner(clone(estimator).fit(features, logs), columns[:1], np.zeros((1, 4)))
+    if len(set(classes)) < 2:
+        raise OutlenError("Nearly all answers are of one class, so a classifier has nothing to learn. Use a regressor.")
+    fitted = clone(estimator).fit(features, classes)
+    typical = [logs[classes == one].mean() for one in fitted.classes_]
+    return _Learner(fitted, np.outer(typical, columns[0]), columns[1 + fitted.classes_])
+
+
+def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOptions) -> tuple[Trained, Any]:
+    """The version, and the fitted copy of `estimator` that is in it."""
+    name = type(estimator[-1] if hasattr(estimator, "steps") else estimator).__name__
+    if not (is_regressor(estimator) or (is_classifier(estimator) and hasattr(estimator, "predict_proba"))):
+        raise UsageError(f"{name} is not a regressor, nor a classifier with predict_proba. Give one of those.")
+    rows, fingerprint = _usable(traces)
+    census = Census(rows)
+    family, sufficiency = np.array(census.families(), np.intp), census.sufficiency()
+    cautions.refuse_if_too_few(sufficiency, len(traces) - len(rows))
+    held, how = np.zeros(len(rows), bool), "grouped"
+    if settings.held_out:
+        held, how = split.hold_out(rows, family, ~held, settings.held_out, settings.seed)
+    training, testing = list(compress(rows, ~held)), list(compress(rows, held))
+    learner, heads = _calibrated(estimator, training, family[~held], settings)
+
+    variant = replace(VARIANTS[_VARIANT], label_weights=tuple(heads.label_weights.tolist()), odds_power=heads.odds_power)
+    data = replace(_describe(rows, settings), fingerprint=fingerprint, rows=len(rows), split=how)
+    libraries = {library: version(library) for library in ("numpy", "scikit-learn", "skl2onnx", "onnx", "onnxruntime")}
+    manifest = Manifest(
+        name=settings.domain,
+        domain=settings.domain,
+        created=now(),
+        default_variant=_VARIANT,
+        variants={_VARIANT: variant},
+        thresholds=(int(settings.thresholds[0]), int(settings.thresholds[1])),
+        data=replace(data, train_rows=len(training), test_rows=len(testing)),
+        training={"method": f"scikit-learn's {name}", "base": None, "seed": settings.seed},
+        weaknesses=("It was fitted with cut-off answers taken as whole ones.",) * any(t.censored for t in training),
+        libraries={"outlen": outlen.__version__} | libraries,
+    )
+    hashes = np.unique(hashed(prompt_key(trace.prompt) for trace in training))
+    contents = {variant.file: _export(learner, heads, manifest, name), HASHES: hashes.tobytes()}
+    model = Model.from_files(manifest, contents)
+    _check(model, learner, heads, [trace.prompt for trace in (*testing, *training)[:1000]], name)
+    contents[VECTORS] = make_vectors([model])
+
+    metrics, warnings = {}, cautions.about_traces(rows, sufficiency, manifest.thresholds)
+    if testing:
+        metrics = {_VARIANT: model_scores(model, testing, family[held], manifest.thresholds)}
+        metrics |= baseline_scores(training, testing, family[held], manifest.thresholds)
+        warnings += cautions.about_scores(metrics, _VARIANT, {})
+    sealed = seal(replace(manifest, metrics=metrics, warnings=tuple(warnings)), contents)
+    return Trained(*sealed, testing), learner.estimator
+
+
+def _calibrated(estimator: Any, traces: Sequence[Trace], family: Ints, settings: TrainOptions) -> tuple[_Learner, Heads]:
+    features: Any = lexical.matrix(trace.prompt for trace in traces)
+    lengths = np.array([max(trace.output_tokens or 0, 1) for trace in traces], float)
+    fold, out_of_fold = split.folds(family, np.ones(len(traces), bool), settings.seed), np.zeros((len(traces), 4))
+    for held in (fold == number for number in np.unique(fold)):
+        out_of_fold[held] = _fit(estimator, features[~held], lengths[~held], settings).raw(features[held])
+    heads = fit_heads(out_of_fold, lengths, np.ones(len(traces)), settings.thresholds)
+    return _fit(estimator, features, lengths, settings), heads
+
+
+def _export(learner: _Learner, heads: Heads, manifest: Manifest, name: str) -> bytes:
+    variant, classifies = manifest.variants[_VARIANT], is_classifier(learner.estimator)
+    try:
+        first = convert_sklearn(
+            learner.estimator,
+            "learner",  # the default name is random, and the same fit must give the same bytes
+            [(variant.inputs[0].name, FloatTensorType([None, len(lexical.NAMES)]))],
+            target_opset=dict(OPSETS),
+            options={id(learner.estimator): {"zipmap": False}} if classifies else None,
+        )
+    except Exception as error:  # each converter raises its own
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise OutlenError(f"skl2onnx cannot convert this {name}, or a step before it: {reason} Try another.") from error
+    if others := {node.domain for node in first.graph.node} - set(OPSETS):
+        raise OutlenError(f"This {name} needs operators of {', '.join(others)}, which are not standard. Try another.")
+    first = onnx.compose.add_prefix(first, "learner_", rename_inputs=False)
+
+    g, outputs = Graph(), first.graph.output[-1].name
+    heads.add_to(g, learner.add_to(g, g.op("Cast", outputs, to=onnx.TensorProto.FLOAT)))
+    model = onnx.load_from_string(g.finish(variant.inputs, variant.outputs, files.essentials(manifest, _VARIANT)))
+    nodes = [*first.graph.node, *model.graph.node]
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    model.graph.initializer.extend(first.graph.initializer)
+    return bytes(model.SerializeToString())
+
+
+def _check(model: Model, learner: _Learner, heads: Heads, prompts: Sequence[str], name: str) -> None:
+    features: Any = lexical.matrix(prompts)
+    wanted = np.column_stack(heads.apply(learner.raw(features)))
+    got = np.array([[*p.probabilities, p.expected_tokens, p.p90_tokens] for p in model.predict_many(prompts)])
+    if wrong := int((~np.isclose(got, wanted, rtol=TOLERANCE, atol=TOLERANCE)).any(axis=1).sum()):
+        raise OutlenError(
+            f"Converted to ONNX, this {name} disagrees with scikit-learn on {wrong:,} of {len(prompts):,} prompts. "
+            "ONNX computes in float32, which breaks ties differently. Try another learner, or trees with no scaler."
+        )
