@@ -16,6 +16,7 @@ __all__ = [
     "follow",
     "hints",
     "load",
+    "publish",
     "read_traces",
     "train",
 ]
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from outlen.evaluation.run import evaluate
     from outlen.inference.following import follow
     from outlen.inference.model import Model, Prediction, load
+    from outlen.release.publishing import publish
     from outlen.traces.frames import read_traces
     from outlen.training import train
 
@@ -39,6 +41,7 @@ _HOMES = {
     "follow": "inference.following",
     "train": "training",
     "evaluate": "evaluation.run",
+    "publish": "release.publishing",
     "read_traces": "traces.frames",
 }
 

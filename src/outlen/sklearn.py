@@ -54,13 +54,9 @@ def _shapes(X: Any) -> list[Shape]:
         return _frame_shapes(table)
     shapes: list[Shape] = []
     for item in X:
-        item = item.decode("utf-8", "replace") if isinstance(item, bytes) else item
-        item = item.tolist() if isinstance(item, np.ndarray) else item
+        item = item.tolist() if isinstance(item, np.ndarray | np.generic) else item
         try:
-            if isinstance(item, str):
-                shapes.append(Shape(prompt=str(item)))
-            else:
-                shapes.append(item if isinstance(item, Shape) else shape_of(as_request(item)))
+            shapes.append(item if isinstance(item, Shape) else shape_of(as_request(item)))
         except UsageError as error:
             raise _BadInput(
                 f"Row {len(shapes)} of X ({type(item).__name__}) is not a prompt, a list of chat messages or a request "
@@ -173,8 +169,11 @@ class _LengthEstimator(_ReadsText):
         from outlen.training.version import Trained
 
         check_is_fitted(self)
-        named = msgspec.structs.replace(self.manifest_, name=check_name(name, "model name"))
-        manifest, files = seal(named, {file: data for file, data in self._files.items() if file not in (CARD, MANIFEST)})
+        check_name(name, "model name")
+        named = msgspec.structs.replace(self.manifest_, name=name, default_variant=self.model_.variant)
+        manifest, files = seal(
+            named, {file: data for file, data in self._files.items() if file not in (CARD, MANIFEST)}
+        )
         return Run(run.save(Trained(manifest, files), Path(folder).expanduser()), manifest)
 
     def publish(self, name: str, zoo: _Path | None = None) -> "Publication":
@@ -191,8 +190,10 @@ def _traces(shapes: list[Shape], y: ArrayLike | None, groups: Iterable[Any] | No
         raise _BadInput(f"X has {len(shapes):,} rows, and groups has {len(names):,}.")
     traces = []
     for row, shape in enumerate(shapes):
-        own = {"output_tokens": counts[row], "samples": None} | ({} if names is None else {"group": str(names[row])})
-        traces.append(Trace(**msgspec.structs.asdict(shape) | own))
+        fields = msgspec.structs.asdict(shape) | {"output_tokens": counts[row], "samples": None}
+        if names is not None:
+            fields["group"] = str(names[row])
+        traces.append(Trace(**fields))
     return traces
 
 
@@ -237,4 +238,6 @@ class LengthClassifier(ClassifierMixin, _LengthEstimator):  # type: ignore[misc]
         said, actual = self.predict(X), np.asarray(y)
         if not set(actual.ravel().tolist()) <= set(LABELS):
             actual = self.classes_[np.searchsorted(self.manifest_.thresholds, _counts(y, len(said)), "right")]
-        return float(np.average(said == actual.ravel(), weights=None if sample_weight is None else np.array(sample_weight)))
+        return float(
+            np.average(said == actual.ravel(), weights=None if sample_weight is None else np.array(sample_weight))
+        )

@@ -1,7 +1,7 @@
 """`outlen evaluate`, and what it shares with `outlen simulate`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -125,8 +125,7 @@ def evaluate(
     else:
         print_blocks(*result.blocks())
     if report:
-        given: Any = result
-        note(f"Wrote {write_report(report, predictions, given, show_prompts)}")
+        note(f"Wrote {write_report(report, predictions, result, show_prompts)}")
 
 
 def register(app: typer.Typer, bench: typer.Typer) -> None:

@@ -1,7 +1,7 @@
 """From predictions to an evaluation: the result behind `outlen evaluate`, `outlen.evaluate` and the report."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -50,9 +50,6 @@ class Evaluation(Subject):
             *([tables.comparison_table(self, self.metrics, self.comparisons)] if self.comparisons else []),
             [*(comparison.line for comparison in self.comparisons), *self.verdict.lines],
         ]
-
-    def __getitem__(self, key: str) -> object:
-        return asdict(self)[key]  # until the report reads attributes
 
     def _heading(self) -> str:
         return f"{self.model} ({self.variant}) on {self.rows:,} traces"

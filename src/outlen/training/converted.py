@@ -3,6 +3,7 @@
 The learner gives the order. The four outputs are calibrated on its out-of-fold values, as for outlen's own trees.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -19,18 +20,18 @@ from sklearn.base import clone, is_classifier, is_regressor
 import outlen
 from outlen import features as lexical
 from outlen.errors import OutlenError, UsageError
-from outlen.graph.builder import IR_VERSION, OPSETS, Graph
+from outlen.graph.builder import OPSETS, Graph
 from outlen.inference.model import Model, hashed
 from outlen.traces.grouping import Census
 from outlen.traces.record import Trace, now, prompt_key
 from outlen.training import cautions, files, split
-from outlen.training.arrays import Floats
+from outlen.training.arrays import Floats, Ints
 from outlen.training.export import TOLERANCE, VARIANTS
 from outlen.training.heads import Heads, classes_of, fit_heads
 from outlen.training.held_out import baseline_scores, model_scores
 from outlen.training.settings import TrainOptions
 from outlen.training.version import Trained, _describe, _usable
-from outlen.zoo.manifest import HASHES, Manifest, Tensor
+from outlen.zoo.manifest import HASHES, Manifest
 from outlen.zoo.version import VECTORS, seal
 
 _VARIANT = "lexical19"
@@ -86,7 +87,9 @@ def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOption
     training, testing = list(compress(rows, ~held)), list(compress(rows, held))
     learner, heads = _calibrated(estimator, training, family[~held], settings)
 
-    variant = replace(VARIANTS[_VARIANT], label_weights=tuple(heads.label_weights.tolist()), odds_power=heads.odds_power)
+    variant = replace(
+        VARIANTS[_VARIANT], label_weights=tuple(heads.label_weights.tolist()), odds_power=heads.odds_power
+    )
     data = replace(_describe(rows, settings), fingerprint=fingerprint, rows=len(rows), split=how)
     libraries = {library: version(library) for library in ("numpy", "scikit-learn", "skl2onnx", "onnx", "onnxruntime")}
     manifest = Manifest(
@@ -105,7 +108,7 @@ def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOption
     contents = {variant.file: _export(learner, heads, manifest, name), HASHES: hashes.tobytes()}
     model = Model.from_files(manifest, contents)
     _check(model, learner, heads, [trace.prompt for trace in (*testing, *training)[:1000]], name)
-    contents[VECTORS] = make_vectors([model])
+    contents[VECTORS] = _vectors(model)
 
     metrics, warnings = {}, cautions.about_traces(rows, sufficiency, manifest.thresholds)
     if testing:
@@ -116,7 +119,9 @@ def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOption
     return Trained(*sealed, testing), learner.estimator
 
 
-def _calibrated(estimator: Any, traces: Sequence[Trace], family: Ints, settings: TrainOptions) -> tuple[_Learner, Heads]:
+def _calibrated(
+    estimator: Any, traces: Sequence[Trace], family: Ints, settings: TrainOptions
+) -> tuple[_Learner, Heads]:
     features: Any = lexical.matrix(trace.prompt for trace in traces)
     lengths = np.array([max(trace.output_tokens or 0, 1) for trace in traces], float)
     fold, out_of_fold = split.folds(family, np.ones(len(traces), bool), settings.seed), np.zeros((len(traces), 4))
@@ -145,7 +150,7 @@ def _export(learner: _Learner, heads: Heads, manifest: Manifest, name: str) -> b
 
     g, outputs = Graph(), first.graph.output[-1].name
     heads.add_to(g, learner.add_to(g, g.op("Cast", outputs, to=onnx.TensorProto.FLOAT)))
-    model = onnx.load_from_string(g.finish(variant.inputs, variant.outputs, files.essentials(manifest, _VARIANT)))
+    model = onnx.load_from_string(g.finish(variant.inputs, variant.outputs, _essentials(manifest)))
     nodes = [*first.graph.node, *model.graph.node]
     del model.graph.node[:]
     model.graph.node.extend(nodes)
@@ -162,3 +167,12 @@ def _check(model: Model, learner: _Learner, heads: Heads, prompts: Sequence[str]
             f"Converted to ONNX, this {name} disagrees with scikit-learn on {wrong:,} of {len(prompts):,} prompts. "
             "ONNX computes in float32, which breaks ties differently. Try another learner, or trees with no scaler."
         )
+
+
+def _essentials(manifest: Manifest) -> dict[str, str]:
+    return {"feature_set": manifest.variants[_VARIANT].feature_set, "thresholds": json.dumps(manifest.thresholds)}
+
+
+def _vectors(model: Model) -> bytes:
+    rows = [{"prompt": prompt, _VARIANT: files._outputs(model, prompt)} for prompt in files._NEUTRAL_PROMPTS]
+    return json.dumps({"tolerance": TOLERANCE, "vectors": rows}).encode()
