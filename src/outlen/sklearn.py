@@ -18,6 +18,7 @@ from outlen import features
 from outlen.common.classes import LABELS, THRESHOLDS, Thresholds
 from outlen.common.home import check_name
 from outlen.errors import OutlenError, UsageError, needs_extra
+from outlen.inference.model import Model
 from outlen.inference.prediction import Prediction
 from outlen.request.parser import as_request
 from outlen.request.shape import Shape, shape_of
@@ -48,7 +49,7 @@ def _shapes(X: Any) -> list[Shape]:
     if isinstance(X, str | bytes | Mapping) or not isinstance(X, Iterable):
         raise _BadInput(f"X is a sequence of prompts or requests, not one {type(X).__name__}. Put it in a list.")
     table: Any = X
-    if len(size := getattr(X, "shape", ())) == 2 and size[1] == 1:
+    if getattr(X, "ndim", 1) == 2 and table.shape[1] == 1:
         X = np.asarray(X, object)[:, 0]
     elif hasattr(table, "assign"):
         return _frame_shapes(table)
@@ -86,7 +87,7 @@ def _counts(y: ArrayLike | None, rows: int) -> NDArray[np.int64]:
         raise _BadInput(f"y needs a token count for each of the {rows:,} rows of X, and has the shape {counts.shape}.")
     if bad := np.flatnonzero(~((counts >= 0) & (counts < 2**31 - 1))).tolist():
         raise _BadInput(f"Row {bad[0]} of y is {counts.flat[bad[0]]}, which is not a token count. Drop such rows.")
-    return np.rint(counts.ravel()).astype(np.int64)
+    return np.asarray(np.rint(counts.ravel()), np.int64)
 
 
 class _ReadsText(BaseEstimator):  # type: ignore[misc]
@@ -155,8 +156,9 @@ class _LengthEstimator(_ReadsText):
                 from outlen.training.converted import fit_converted
             trained, self.estimator_ = fit_converted(_on_features(self.estimator), traces, settings)
         # Not the held-out rows: a pickle must hold no prompt.
-        self.manifest_, self._files = trained.manifest, dict(trained.files)
-        self.model_ = trained.model(self.variant)
+        self._files = {name: data for name, data in trained.files.items() if name not in (CARD, MANIFEST)}
+        self.manifest_ = msgspec.structs.replace(trained.manifest, name=type(self).__name__)
+        self.model_ = Model.from_files(self.manifest_, self._files, self.variant)
         return self
 
     def _predictions(self, X: Any) -> list[Prediction]:
@@ -171,9 +173,7 @@ class _LengthEstimator(_ReadsText):
         check_is_fitted(self)
         check_name(name, "model name")
         named = msgspec.structs.replace(self.manifest_, name=name, default_variant=self.model_.variant)
-        manifest, files = seal(
-            named, {file: data for file, data in self._files.items() if file not in (CARD, MANIFEST)}
-        )
+        manifest, files = seal(named, self._files)
         return Run(run.save(Trained(manifest, files), Path(folder).expanduser()), manifest)
 
     def publish(self, name: str, zoo: _Path | None = None) -> "Publication":
@@ -190,7 +190,8 @@ def _traces(shapes: list[Shape], y: ArrayLike | None, groups: Iterable[Any] | No
         raise _BadInput(f"X has {len(shapes):,} rows, and groups has {len(names):,}.")
     traces = []
     for row, shape in enumerate(shapes):
-        fields = msgspec.structs.asdict(shape) | {"output_tokens": counts[row], "samples": None}
+        fields = msgspec.structs.asdict(shape)
+        fields.update(output_tokens=counts[row], samples=None)
         if names is not None:
             fields["group"] = str(names[row])
         traces.append(Trace(**fields))
