@@ -78,7 +78,7 @@ def test_augmentation_teaches_that_the_question_decides_and_not_its_context():
     model = fit(traffic(400, asks={"zib": 300, "zub": 1500}) + documents, wrapped_prompts=300).model("text")
     context = " ".join(rng.choices(THINGS, k=400))
     said = model.predict(f"Context information is below.\n\nContext:\n{context}\n\nQuestion: zub barana kolipi")
-    assert said.expected_tokens > 700
+    assert said.expected_tokens > 1200  # without the copies, about 800
 
 
 def test_held_out_answers_have_no_effect_on_the_model():

@@ -10,10 +10,11 @@ from outlen.evaluation.metrics import RESAMPLES, Flags, Floats, Ints
 from outlen.evaluation.predictions import Predictions
 from outlen.evaluation.records import Estimates, Recent
 from outlen.evaluation.verdict import TAU_DROP, is_off
-from outlen.traces.grouping import MIN_FAMILIES, MIN_REQUESTS
+from outlen.traces.grouping import MIN_REQUESTS
 
 # In standard errors. Every moment is tried, so the usual 2 would raise an alarm on most steady traffic.
 _SURPRISE = 3.75
+_FEWEST_FAMILIES = 5  # on each side
 _PAUSE_S = 600  # between two replays
 
 
@@ -28,9 +29,9 @@ def recent_change(predictions: Predictions, family: Ints, seed: int = 0, resampl
     may_begin = np.diff(times[rows], prepend=-np.inf) > np.where(replayed, _PAUSE_S, 0)
     for signal in _signals(predictions, rows):
         split = 0
-        while step := _change_point(signal[split:], may_begin[split:]):
+        while step := _change_point(signal[split:], may_begin[split:], family[rows[split:]]):
             split += step
-        if not split or min(len(set(family[part])) for part in np.split(rows, [split])) < MIN_FAMILIES:
+        if not split:
             continue
         before, after = (estimate(predictions, part, family, seed, resamples)[0] for part in np.split(rows, [split]))
         if changes := _changes(before, after):
@@ -54,15 +55,25 @@ def _ranks(values: Floats) -> Floats:
     return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2
 
 
-def _change_point(signal: Floats, may_begin: Flags) -> int:
-    """Where the means before and after differ most, or 0 if no difference is surprising."""
+def _change_point(signal: Floats, may_begin: Flags, family: Ints) -> int:
+    """Where the means before and after differ most, or 0 if that difference is no surprise."""
     n, splits = len(signal), np.flatnonzero(may_begin)
-    splits = splits[(splits >= MIN_REQUESTS) & (splits <= n - MIN_REQUESTS)]
-    if not len(splits) or not np.ptp(signal):
+    splits = splits[(splits >= _fewest_rows(family)) & (splits <= n - _fewest_rows(family[::-1]))]
+    if not len(splits):
         return 0
     sums = np.cumsum(signal - signal.mean())[splits - 1]
-    surprise = np.abs(sums) / (signal.std() * np.sqrt(splits * (n - splits) / n))
-    return int(splits[surprise.argmax()]) if surprise.max() > _SURPRISE else 0
+    split = int(splits[(np.abs(sums) / np.sqrt(splits * (n - splits))).argmax()])
+    before, after = np.split(signal, [split])
+    shares = np.concatenate([(before.mean() - before) / len(before), (after - after.mean()) / len(after)])
+    # The rows of one conversation err together, so the error is summed by family.
+    error = max(np.linalg.norm(np.bincount(family, shares)), signal.std() * math.sqrt(n / len(before) / len(after)))
+    return split if abs(after.mean() - before.mean()) > _SURPRISE * error else 0
+
+
+def _fewest_rows(family: Ints) -> int:
+    """How many of the first rows it takes to make one side of a change."""
+    firsts = np.sort(np.unique(family, return_index=True)[1])
+    return max(MIN_REQUESTS, firsts[_FEWEST_FAMILIES - 1] + 1) if len(firsts) >= _FEWEST_FAMILIES else len(family)
 
 
 def _changes(before: Estimates, after: Estimates) -> list[str]:
