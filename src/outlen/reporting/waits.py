@@ -145,7 +145,7 @@ def _other(own: Comparison) -> str:
 
 
 def _seconds(value: float) -> str:
-    return number(round(value, 2), "s")
+    return number(value, "s" if value >= 1 else ".2f")
 
 
 def _table(own: Comparison, title: str, groups: Sequence[Group]) -> Table:
@@ -202,6 +202,8 @@ def limits(own: Comparison) -> list[str]:
         f"It replays the same arrivals{slots}, {order}, and each request takes as long as it did. It cannot see "
         "another order's effect on the prompt cache, on loading LLMs, or on clients that wait before they send more."
     ]
+    if backend.inside_share is not None and backend.slots:
+        lines.append("Nor can it see whether the backend could serve more at once than outlen sends it (--slots).")
     if backend.waits_inferred:
         lines.append("The backend reports no waits, so they were worked out from when its answers came.")
     if backend.misfit_share > 0.1:
