@@ -65,6 +65,8 @@ def test_llms_with_slots_of_their_own_are_told_from_llms_that_share():
     apart = compared([*a.traces("serve", model="a"), *b.traces("serve", model="b:latest")])
     assert apart.backend.slots_for_each_llm and means(apart) == truth(a, b)
     assert [group.name for group in apart.by_llm] == ["a", "b"]
+    unreported = [*a.traces("recorded", model="a", queue_ms=None), *b.traces("recorded", model="b", queue_ms=None)]
+    assert means(compared(unreported))[1] == pytest.approx(means(apart)[1], rel=0.01)
     shared = compared([replace(trace, model="ab"[n % 2]) for n, trace in enumerate(a.traces("serve"))])
     assert not shared.backend.slots_for_each_llm and means(shared) == truth(a)
 

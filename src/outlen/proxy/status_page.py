@@ -53,7 +53,9 @@ def render_status(snapshot: Snapshot, waits: Comparison | None, accuracy: Accura
     order = "in arrival order (--shadow)" if snapshot.shadow else "shortest first"
     sections = [("Now", [], _now(snapshot)), ("Model", _model(snapshot, accuracy), [])]
     if waits:
-        sections.append(("Waits", [f"The last {words.scope(waits)} {words.load(waits)}"], words.tables(waits)))
+        sections.append(
+            ("Waits", [f"The last {words.scope(waits)} {words.load(waits)}"], words.tables(waits, narrow=True))
+        )
     return render(
         "status.html",
         script=_SCRIPT,
@@ -89,29 +91,28 @@ def _now(snapshot: Snapshot) -> list[Table]:
     replicas = [
         [
             f"{at}: {each.url}",
+            ", ".join(map(words.name, each.loaded[:MAX_LISTED])),
             "up" if each.up else "down",
             f"{each.active:,}",
             f"{each.slots:,}",
-            ", ".join(map(words.name, each.loaded[:MAX_LISTED])),
         ]
         for at, each in enumerate(snapshot.replicas)
     ]
-    tables = [Table("Replicas", ["", "state", "active", "slots", "loaded"], replicas, labels=2, remarks=1)]
+    tables = [Table("Replicas", ["", "loaded", "state", "active", "slots"], replicas, labels=2)]
     requests = [
         [
-            "waiting" if each.running_s is None else f"on replica {each.replica}",
+            "waiting" if each.running_s is None else f"{words.duration(each.running_s)} on replica {each.replica}",
             words.name(each.client) + f" ({each.priority})" * (each.priority != "normal"),
             words.name(each.llm),
             number(each.predicted_tokens, ",.0f"),
             words.duration(each.held_s),
-            "" if each.running_s is None else words.duration(each.running_s),
         ]
         for each in (*snapshot.running[:MAX_LISTED], *snapshot.waiting[:MAX_LISTED])
     ]
     if requests:
         unlisted = len(snapshot.running) + len(snapshot.waiting) - len(requests)
         title = "The queue, oldest first" + f" (and {plural(unlisted, 'more request')})" * bool(unlisted)
-        tables.append(Table(title, ["", "client", "LLM", "predicted tokens", "waited", "ran"], requests, labels=3))
+        tables.append(Table(title, ["", "client", "LLM", "predicted tokens", "waited"], requests, labels=3))
     return tables if replicas else []
 
 

@@ -1,9 +1,10 @@
 """`outlen waits` and the status page in words and tables."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from outlen.common.table import Table, number, shorten
-from outlen.simulation.observed import FEW, Accuracy, Comparison, Group, Waits
+from outlen.simulation.observed import FEW, Accuracy, Comparison, Group, LongWait, Waits
 from outlen.traces.report import plural
 
 DAYS_SHOWN = 14
@@ -36,7 +37,7 @@ def blocks(waits: Waits) -> list[Table | list[str]]:
     """All that `outlen waits` prints. The latest mode is given in full."""
     latest, *others = waits.comparisons
     found: list[Table | list[str]] = [[scope(latest)], verdict(latest), *tables(latest)]
-    found.append([load(latest), *([accuracy(latest.accuracy)] if latest.accuracy else [])])
+    found.append([load(latest), *([accuracy(scored, name(scored.predictor))] if (scored := latest.accuracy) else [])])
     found += [[f"Also {scope(other)} For their tables, use --since and --until.", headline(other)] for other in others]
     return [*found, ["Limits of the estimate:", *(f"- {line}" for line in [*limits(latest), *_doubts(waits)])]]
 
@@ -130,14 +131,16 @@ def _most_moved(own: Comparison, sign: int) -> str:
     return f" Mean wait: {'; '.join(found)}." if found else ""
 
 
-def tables(own: Comparison) -> list[Table]:
-    """A table that would have one row is left out."""
+def tables(own: Comparison, narrow: bool = False) -> list[Table]:
+    """A table that would have one row is left out. `narrow` leaves out what would not fit on a phone."""
     found = [_table(own, "by length of answer", [*own.by_class, own.all] if len(own.by_class) > 1 else own.by_class)]
     days = "by day" if len(own.by_day) <= DAYS_SHOWN else f"on the last {DAYS_SHOWN} days"
     for title, groups in (("by client", own.by_client), ("by LLM", own.by_llm), (days, own.by_day[-DAYS_SHOWN:])):
         if len(groups) > 1:
             found.append(_table(own, title, groups))
-    return [*found, _worst(own)] if own.worst else found
+    if narrow:
+        found = [replace(table, header=table.header[:-1], rows=[row[:-1] for row in table.rows]) for table in found]
+    return [*found, _worst(own, narrow)] if own.worst else found
 
 
 def _other(own: Comparison) -> str:
@@ -158,21 +161,21 @@ def _table(own: Comparison, title: str, groups: Sequence[Group]) -> Table:
     return Table(f"Seconds waited, {title} (* estimated)", header, rows)
 
 
-def _worst(own: Comparison) -> Table:
-    several = len(own.by_client) > 1, len(own.by_llm) > 1
+def _worst(own: Comparison, narrow: bool) -> Table:
+    def whose(each: LongWait) -> str:
+        parts = ((each.client, own.by_client), (each.llm, own.by_llm))
+        return ", ".join(name(text) for text, groups in parts if text and len(groups) > 1)
+
     rows = [
         [
-            each.time[:19].replace("T", " "),
-            *(name(text) for text, shown in zip((each.client, each.llm), several, strict=True) if shown),
+            f"{each.time[:10] * (not narrow)} {each.time[11:19]} {whose(each)}".strip(),
             number(each.output_tokens, ",.0f") if each.status == "ok" else each.status,
             number(each.predicted_tokens, ",.0f"),
             *map(_seconds, (each.outlen_s, each.arrival_order_s)[:: 1 if own.mode == "serve" else -1]),
         ]
         for each in own.worst
     ]
-    labels = ["arrived, UTC", *["client"] * several[0], *["LLM"] * several[1]]
-    header = [*labels, "tokens", "predicted", "waited", f"{_other(own)}*"]
-    return Table("The longest waits, in seconds", header, rows, labels=len(labels))
+    return Table("The longest waits, in seconds", ["arrived", "tokens", "predicted", "waited", f"{_other(own)}*"], rows)
 
 
 def load(own: Comparison) -> str:
@@ -184,11 +187,11 @@ def load(own: Comparison) -> str:
     )
 
 
-def accuracy(own: Accuracy) -> str:
+def accuracy(own: Accuracy, who: str = "it") -> str:
     if own.answers < FEW:
-        return f"{name(own.predictor)} has too few answers to be scored on: {own.answers} of {FEW}."
+        return f"With {plural(own.answers, 'answer')} so far, {who} cannot be scored: that takes {FEW}."
     return (
-        f"On its last {own.answers:,} answers, {name(own.predictor)} has a tau of {number(own.tau, '.2f')} "
+        f"On its last {own.answers:,} answers, {who} has a tau of {number(own.tau, '.2f')} "
         f"(0 is a coin, 1 is perfect), and answers were {number(own.length_ratio, '.2f')} times as long as predicted."
     )
 

@@ -13,7 +13,7 @@ from outlen.errors import OutlenError
 from outlen.evaluation.metrics import Floats, Ints, tau_or_none
 from outlen.simulation.observed_backend import NOISE_S, Lane, busy_shares, find_lanes, whole_waits
 from outlen.simulation.observed_replay import expected_seconds, gave_up, replay
-from outlen.simulation.observed_visits import UNMARKED, Mode, TraceVisits, Visits, gather, numbered
+from outlen.simulation.observed_visits import UNMARKED, Mode, TraceVisits, Visits, by_llm, gather, members, numbered
 from outlen.traces.record import Trace
 
 FEW = 20
@@ -123,7 +123,8 @@ def waits_in_traces(traces: Iterable[Trace], model: str, zoo: str | None = None,
         raise OutlenError(_nothing_to_read(reader.left_out))
     if (unmarked := visits["mode"] == UNMARKED).any():
         visits["mode"][unmarked] = "serve" if _reordered(visits[unmarked]) else "shadow"
-    found = [compare(own, mode) for mode in get_args(Mode) if len(own := visits[visits["mode"] == mode])]
+    modes = {mode: own for mode in get_args(Mode) if (own := visits["mode"] == mode).any()}
+    found = [compare(visits if own.all() else visits[own], mode) for mode, own in modes.items()]
     found.sort(key=lambda each: (each.verdict != "too_few", each.last), reverse=True)
     return Waits(found, dict(reader.left_out), bool(unmarked.any()), reader.flattered)
 
@@ -142,15 +143,13 @@ def _reordered(visits: Visits) -> bool:
     """Whether requests began before earlier ones for the same LLM more often than retries would explain."""
     visits = visits[visits["status"] == "ok"]
     overtook, started = 0, visits["arrived"] + np.nan_to_num(visits["wait"])
-    for rows in _members(numbered(visits["llm"])[0]):
+    for rows in by_llm(visits):
         overtook += int((np.maximum.accumulate(started[rows]) - started[rows] > NOISE_S).sum())
     return bool(overtook > 0.01 * (visits["wait"] > NOISE_S).sum())
 
 
 def compare(visits: Visits, mode: Mode) -> Comparison:
     """`visits` is not empty."""
-    visits, began = visits.copy(), float(visits["arrived"][0])
-    visits["arrived"] -= began  # seconds since the epoch are too coarse to add up
     wait = whole_waits(visits)
     service, lanes = visits["latency"] - wait, find_lanes(visits, wait)
     other = replay(visits, wait, lanes, None if mode == "serve" else expected_seconds(visits, wait))
@@ -167,11 +166,11 @@ def compare(visits: Visits, mode: Mode) -> Comparison:
     noticed = np.abs(extra) > np.maximum(MATTERS * (in_order + service), NOISE_S)
     classes = np.where(visits["status"] == "ok", np.searchsorted(THRESHOLDS, visits["tokens"], "right"), 3)
     classes[np.isnan(visits["tokens"]) & (classes < 3)] = 4
-    days, day_numbers = np.unique((visits["arrived"] + began) // 86400, return_inverse=True)
+    days, day_numbers = np.unique(visits["arrived"] // 86400, return_inverse=True)
     return Comparison(
         mode=mode,
-        first=_time(began),
-        last=_time(began + visits["arrived"][-1]),
+        first=_time(visits["arrived"][0]),
+        last=_time(visits["arrived"][-1]),
         verdict="too_few" if len(visits) < FEW else verdict,
         cause=cause,
         saved_s=-float(extra.sum()),
@@ -189,7 +188,7 @@ def compare(visits: Visits, mode: Mode) -> Comparison:
         by_llm=_notable(waits, *numbered(visits["llm"])),
         by_day=_groups(waits, day_numbers, [_time(day * 86400)[:10] for day in days]),
         worst=[
-            _long_wait(visits[row], began, *waits[:, row].tolist())
+            _long_wait(visits[row], *waits[:, row].tolist())
             for row in np.argsort(-wait, kind="stable")[:WORST]
             if wait[row] > NOISE_S
         ],
@@ -239,12 +238,8 @@ def _group(name: str, waits: Floats) -> Group:
     return Group(name, waits.shape[1], Times(*figures[0]), Times(*figures[1]))
 
 
-def _members(numbers: Ints) -> list[Ints]:
-    return np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers))[:-1])
-
-
 def _groups(waits: Floats, numbers: Ints, names: Sequence[str]) -> list[Group]:
-    return [_group(names[at], waits[:, rows]) for at, rows in enumerate(_members(numbers)) if len(rows)]
+    return [_group(names[at], waits[:, rows]) for at, rows in enumerate(members(numbers)) if len(rows)]
 
 
 def _notable(waits: Floats, numbers: Ints, names: Sequence[str]) -> list[Group]:
@@ -259,9 +254,9 @@ def _notable(waits: Floats, numbers: Ints, names: Sequence[str]) -> list[Group]:
     return _groups(waits, places[numbers], [*shown, f"({len(names) - len(kept):,} more)"])
 
 
-def _long_wait(visit: np.void, began: float, outlen: float, in_order: float) -> LongWait:
+def _long_wait(visit: np.void, outlen: float, in_order: float) -> LongWait:
     tokens, predicted = (None if math.isnan(visit[name]) else float(visit[name]) for name in ("tokens", "predicted"))
-    arrived = _time(began + visit["arrived"])
+    arrived = _time(visit["arrived"])
     return LongWait(arrived, visit["client"], visit["llm"], visit["status"], tokens, predicted, outlen, in_order)
 
 

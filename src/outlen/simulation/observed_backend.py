@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from outlen.evaluation.metrics import Floats, Ints
-from outlen.simulation.observed_visits import Visits, numbered
+from outlen.simulation.observed_visits import Visits, by_llm
 
 NOISE_S = 0.02
 """A shorter wait is the clocks' rounding, or a backend's bookkeeping."""
@@ -34,25 +34,34 @@ def whole_waits(visits: Visits) -> Floats:
     A backend that reports no waits is taken to serve in arrival order: a request starts once fewer earlier ones are
     left than there are slots. One that got an answer while n earlier ones were left shows that there are over n.
     """
-    wait, latency = visits["wait"].copy(), visits["latency"]
+    wait, latency, arrived = visits["wait"].copy(), visits["latency"], visits["arrived"]
     if (unknown := np.isnan(wait)).any():
-        arrived, answered = visits["arrived"], np.fmin(visits["first_output"], latency)
-        ends = arrived + latency
-        moments = (arrived + answered + NOISE_S).tolist()
-        beside = np.array([len(left) - bisect.bisect(left, moments[row]) for row, left in _earlier(arrived, ends)])
-        shown = beside[visits["status"] == "ok"]
-        slots = 1 + int(np.quantile(shown, 0.99, method="higher")) if len(shown) else 1
-        starts = np.array([left[-slots] if len(left) >= slots else -np.inf for _, left in _earlier(arrived, ends)])
+        answered, ends = np.fmin(visits["first_output"], latency), arrived + latency
+        moments = np.where(visits["status"] == "ok", arrived + answered + NOISE_S, np.inf)
+        lanes, slots = [np.arange(len(visits))], _slots_shown(arrived, ends, moments)
+        if len(llms := by_llm(visits)) > 1:
+            each = max(_slots_shown(arrived[rows], ends[rows], moments[rows]) for rows in llms)
+            if each < slots:  # requests overtake only those for other LLMs
+                lanes, slots = llms, each
+        starts = np.empty(len(visits))
+        for rows in lanes:
+            starts[rows] = [left[-slots] if len(left) >= slots else 0 for left in _earlier(arrived[rows], ends[rows])]
         wait[unknown] = np.clip(starts - arrived, 0, answered)[unknown]
     return np.asarray(np.minimum(wait, latency))
 
 
-def _earlier(arrived: Floats, ends: Floats) -> Iterator[tuple[int, list[float]]]:
+def _slots_shown(arrived: Floats, ends: Floats, answered: Floats) -> int:
+    pairs = zip(_earlier(arrived, ends), answered.tolist(), strict=True)
+    beside = [len(left) - bisect.bisect(left, moment) for left, moment in pairs]
+    return 1 + int(np.quantile(beside, 0.99, method="higher"))  # a rare request may skip the queue
+
+
+def _earlier(arrived: Floats, ends: Floats) -> Iterator[list[float]]:
     """For each request, the sorted ends of those that were still there when it arrived."""
     left: list[float] = []
-    for row, (now, end) in enumerate(zip(arrived.tolist(), ends.tolist(), strict=True)):
+    for now, end in zip(arrived.tolist(), ends.tolist(), strict=True):
         del left[: bisect.bisect(left, now)]
-        yield row, left
+        yield left
         bisect.insort(left, end)
 
 
@@ -60,11 +69,9 @@ def find_lanes(visits: Visits, wait: Floats) -> list[Lane]:
     """One lane for all, or one for each LLM, as Ollama has when they fit in memory together: whichever fits better."""
     times = visits["arrived"], visits["arrived"] + wait, visits["arrived"] + visits["latency"]
     shared = _lane(np.arange(len(visits)), *times)
-    llms, names = numbered(visits["llm"])
-    if len(names) == 1:
+    if len(llms := by_llm(visits)) == 1:
         return [shared]
-    by_llm = np.split(np.argsort(llms, kind="stable"), np.cumsum(np.bincount(llms))[:-1])
-    apart = [_lane(rows, *(column[rows] for column in times)) for rows in by_llm]
+    apart = [_lane(rows, *(column[rows] for column in times)) for rows in llms]
     return apart if sum(lane.misfit_s for lane in apart) < shared.misfit_s else [shared]
 
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from outlen.evaluation.metrics import Ints
 from outlen.inference.model import Model, load
 from outlen.request.llm_names import public_name, served_name
+from outlen.scheduling.rates import MAX_LLMS
 from outlen.traces.record import Trace
 
 Mode = Literal["serve", "shadow", "recorded"]
@@ -65,6 +66,18 @@ def numbered(labels: NDArray[Any]) -> tuple[Ints, list[str]]:
     """Each label's number, and the labels in that order."""
     numbers = {name: number for number, name in enumerate(dict.fromkeys(labels))}
     return np.fromiter(map(numbers.__getitem__, labels), np.int64, len(labels)), list(numbers)
+
+
+def members(numbers: Ints) -> list[Ints]:
+    """The rows that bear each number."""
+    return np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers))[:-1])
+
+
+def by_llm(visits: Visits) -> list[Ints]:
+    """Each LLM's rows. Clients can send any number of names, so the rarest count as one."""
+    numbers = numbered(visits["llm"])[0]
+    ranks = np.argsort(np.argsort(-np.bincount(numbers), kind="stable"))
+    return members(np.minimum(ranks, MAX_LLMS)[numbers])
 
 
 class TraceVisits:
