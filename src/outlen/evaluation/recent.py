@@ -29,7 +29,7 @@ def recent_change(predictions: Predictions, family: Ints, seed: int = 0, resampl
     may_begin = np.diff(times[rows], prepend=-np.inf) > np.where(replayed, _PAUSE_S, 0)
     for signal in _signals(predictions, rows):
         split = 0
-        while step := _change_point(signal[split:], may_begin[split:], family[rows[split:]]):
+        while step := change_point(signal[split:], may_begin[split:], family[rows[split:]]):
             split += step
         if not split:
             continue
@@ -43,21 +43,25 @@ def recent_change(predictions: Predictions, family: Ints, seed: int = 0, resampl
 def _signals(predictions: Predictions, rows: Ints) -> list[Floats]:
     """For each row, how much longer its answer was than predicted, and how far it is from its place in the order."""
     actual, key = predictions.actual[rows], predictions.key[rows]
-    misplaced = np.abs(_ranks(actual) - _ranks(key))
+    misplaced = np.abs(ranks(actual) - ranks(key))
     if predictions.expected is None:
         return [misplaced]
     actual = np.where(predictions.censored[rows], np.maximum(actual, key), actual)
-    return [_ranks((actual + 1) / (key + 1)), misplaced]  # ranks, so that one looping answer is not a change
+    return [ranks((actual + 1) / (key + 1)), misplaced]  # ranks, so that one looping answer is not a change
 
 
-def _ranks(values: Floats) -> Floats:
+def ranks(values: Floats) -> Floats:
     ordered = np.sort(values)
     return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / 2
 
 
-def _change_point(signal: Floats, may_begin: Flags, family: Ints) -> int:
+def change_point(
+    signal: Floats, may_begin: Flags | None = None, family: Ints | None = None, surprise: float = _SURPRISE
+) -> int:
     """Where the means before and after differ most, or 0 if that difference is no surprise."""
-    n, splits = len(signal), np.flatnonzero(may_begin)
+    n = len(signal)
+    splits = np.arange(n) if may_begin is None else np.flatnonzero(may_begin)
+    family = np.arange(n) if family is None else family
     splits = splits[(splits >= _fewest_rows(family)) & (splits <= n - _fewest_rows(family[::-1]))]
     if not len(splits):
         return 0
@@ -67,7 +71,7 @@ def _change_point(signal: Floats, may_begin: Flags, family: Ints) -> int:
     shares = np.concatenate([(before.mean() - before) / len(before), (after - after.mean()) / len(after)])
     # The rows of one conversation err together, so the error is summed by family.
     error = max(np.linalg.norm(np.bincount(family, shares)), signal.std() * math.sqrt(n / len(before) / len(after)))
-    return split if abs(after.mean() - before.mean()) > _SURPRISE * error else 0
+    return split if abs(after.mean() - before.mean()) > surprise * error else 0
 
 
 def _fewest_rows(family: Ints) -> int:
