@@ -74,7 +74,7 @@ def check_collecting(url: str, folder: Path) -> None:
     command = [sys.executable, "-m", "outlen", "collect-traces", "--backend", url, "--prompts", folder / "prompts.txt"]
     subprocess.run([*command, "--max-tokens", "12", "--out", folder / "traces.jsonl"], check=True)
     found = [(t.model, t.output_tokens, t.count_source, t.censored) for t in read_traces(folder / "traces.jsonl")]
-    if found != [("smol", 12, "completion_tokens", True)] * 2:
+    if found != [("smol", 12, "usage.completion_tokens", True)] * 2:
         sys.exit(f"collect-traces recorded {found}")
 
 
