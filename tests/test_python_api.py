@@ -41,7 +41,10 @@ def test_evaluate_gives_what_the_command_prints(cli, tmp_path):
     assert found.comparisons[0].model.startswith("general:1")
 
 
-@pytest.mark.parametrize("arguments", [("general",), ("general", []), ([], "t.jsonl"), (pd.DataFrame(), "general")])
+@pytest.mark.parametrize(
+    "arguments",
+    [("general",), ("general", []), ("general", pd.Series(["Why?"])), ([], "t.jsonl"), (pd.DataFrame(), "general")],
+)
 def test_evaluate_explains_wrong_arguments(arguments):
     with pytest.raises(UsageError):
         outlen.evaluate(*arguments)

@@ -35,6 +35,7 @@ from outlen.zoo.manifest import HASHES, Manifest
 from outlen.zoo.version import VECTORS, seal
 
 _VARIANT = "lexical19"
+_MOST_TIES = 0.1  # behind a scaler, a few in a hundred counts lie right on a tree's threshold
 _SMOOTHING = 0.01  # a forest can give a class no chance at all, and that has no logarithm
 
 
@@ -75,7 +76,7 @@ def _fit(estimator: Any, features: Floats, lengths: Floats, settings: TrainOptio
 def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOptions) -> tuple[Trained, Any]:
     """The version, and the fitted copy of `estimator` that is in it."""
     name = type(estimator[-1] if hasattr(estimator, "steps") else estimator).__name__
-    if not (is_regressor(estimator) or (is_classifier(estimator) and hasattr(estimator, "predict_proba"))):
+    if not (hasattr(estimator, "fit") and (is_regressor(estimator) or hasattr(estimator, "predict_proba"))):
         raise UsageError(f"{name} is not a regressor, nor a classifier with predict_proba. Give one of those.")
     rows, fingerprint = _usable(traces)
     census = Census(rows)
@@ -107,10 +108,11 @@ def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOption
     hashes = np.unique(hashed(prompt_key(trace.prompt) for trace in training))
     contents = {variant.file: _export(learner, heads, manifest, name), HASHES: hashes.tobytes()}
     model = Model.from_files(manifest, contents)
-    _check(model, learner, heads, [trace.prompt for trace in (*testing, *training)[:1000]], name)
+    warnings = _check(model, learner, heads, [trace.prompt for trace in (*testing, *training)[:1000]], name)
     contents[VECTORS] = _vectors(model)
 
-    metrics, warnings = {}, cautions.about_traces(rows, sufficiency, manifest.thresholds)
+    metrics = {}
+    warnings += cautions.about_traces(rows, sufficiency, manifest.thresholds)
     if testing:
         metrics = {_VARIANT: model_scores(model, testing, family[held], manifest.thresholds)}
         metrics |= baseline_scores(training, testing, family[held], manifest.thresholds)
@@ -158,15 +160,16 @@ def _export(learner: _Learner, heads: Heads, manifest: Manifest, name: str) -> b
     return bytes(model.SerializeToString())
 
 
-def _check(model: Model, learner: _Learner, heads: Heads, prompts: Sequence[str], name: str) -> None:
+def _check(model: Model, learner: _Learner, heads: Heads, prompts: Sequence[str], name: str) -> list[str]:
+    """Refuse a file that does not compute what was fitted, and return a warning if it nearly does."""
     features: Any = lexical.matrix(prompts)
     wanted = np.column_stack(heads.apply(learner.raw(features)))
     got = np.array([[*p.probabilities, p.expected_tokens, p.p90_tokens] for p in model.predict_many(prompts)])
-    if wrong := int((~np.isclose(got, wanted, rtol=TOLERANCE, atol=TOLERANCE)).any(axis=1).sum()):
-        raise OutlenError(
-            f"Converted to ONNX, this {name} disagrees with scikit-learn on {wrong:,} of {len(prompts):,} prompts. "
-            "ONNX computes in float32, which breaks ties differently. Try another learner, or trees with no scaler."
-        )
+    wrong = int((~np.isclose(got, wanted, rtol=TOLERANCE, atol=TOLERANCE)).any(axis=1).sum())
+    found = f"Converted to ONNX, this {name} disagrees with scikit-learn on {wrong:,} of {len(prompts):,} prompts."
+    if wrong > _MOST_TIES * len(prompts):
+        raise OutlenError(f"{found} Try another learner.")
+    return [f"{found} Its float32 breaks ties differently. The scores are those of the ONNX file."] * bool(wrong)
 
 
 def _essentials(manifest: Manifest) -> dict[str, str]:
