@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -31,7 +31,8 @@ def choose(
     # A filter or a glob that matched nothing must not quietly turn into the collected traces.
     if isinstance(data, list | tuple) and not data:
         raise UsageError("The list of files or records is empty. To use a domain's traces, leave it out.")
-    first = next(iter(data), None) if data is not None and getattr(data, "ndim", 0) == 1 else None
+    column: Any = data if getattr(data, "ndim", 0) == 1 else ()
+    first = next(iter(column), None)
     if isinstance(first, str) and not os.path.exists(first):
         raise UsageError("This is one column. Give the whole DataFrame, with `prompt` and `output_tokens`.")
     return select_traces(data, domain, [where] if isinstance(where, str) else where, options, since=since, until=until)
