@@ -141,3 +141,62 @@ LITELLM = {
     "response": completion(40),
     "model_parameters": {"max_tokens": 64},
 }
+_GENERATION = {"traceId": "t1", "type": "GENERATION", "model": "cook", "startTime": "2026-03-14T09:20:00.000Z"}
+LANGFUSE = [
+    {"id": "a", "traceId": "t1", "type": "SPAN", "input": "Dinner", "output": "MARKER"},
+    _GENERATION
+    | {
+        "id": "b",
+        "endTime": "2026-03-14T09:20:02.000Z",
+        "input": [user("Soup?"), assistant("MARKER"), user("How?")],
+        "output": assistant("MARKER"),
+        "modelParameters": {"max_tokens": 64},
+        "usageDetails": {"input": 9, "output": 20, "output_reasoning_tokens": 30, "total": 59},
+        "metadata": {"echo": "MARKER"},
+    },
+    _GENERATION
+    | {"id": "c", "input": "Stew?", "level": "ERROR", "statusMessage": "Timeout", "usage": {"input": 0, "output": 0}},
+]
+
+
+def _benchmarked(prompt, tokens, **options):
+    arguments = json.dumps({"method": "POST", "body": {"messages": [user(prompt)], **options}})
+    return {"request_id": prompt, "request_args": arguments, "output_tokens": tokens, "request_latency": 1.5}
+
+
+GUIDELLM = {
+    "metadata": {"version": 1},
+    "args": {"data": [{"kind": "file"}]},
+    "benchmarks": [
+        {
+            "requests": {
+                "successful": [
+                    _benchmarked("Soup?", 12, max_completion_tokens=64),
+                    _benchmarked("Stew?", 64, ignore_eos=True),
+                ],
+                "errored": [_benchmarked("Pie?", None) | {"info": {"error": "Refused"}}],
+                "incomplete": [_benchmarked("Tea?", 3)],
+            }
+        }
+    ],
+}
+
+
+def _node(name, parent, role, content, finish=None, recipient="all"):
+    details = {"model_slug": "cook", "finish_details": finish and {"type": finish}}
+    said = {"id": name, "author": {"role": role}, "content": content, "metadata": details, "recipient": recipient}
+    return {name: {"id": name, "parent": parent, "message": said | {"create_time": 1773480000.5}}}
+
+
+CHATGPT = {
+    "title": "MARKER",
+    "conversation_id": "c1",
+    "mapping": {"root": {"id": "root", "parent": None, "message": None}}
+    | _node("hidden", "root", "system", {"content_type": "text", "parts": [""]})
+    | _node("asked", "hidden", "user", {"content_type": "multimodal_text", "parts": [{"width": 9}, "Soup?"]})
+    | _node("stopped", "asked", "assistant", {"content_type": "text", "parts": ["Leek and"]}, "interrupted")
+    | _node("thought", "asked", "assistant", {"content_type": "thoughts", "thoughts": [{"content": "MARKER"}]})
+    | _node("call", "thought", "assistant", {"content_type": "code", "text": "print(1)"}, "stop", "python")
+    | _node("result", "call", "tool", {"content_type": "execution_output", "text": "MARKER"})
+    | _node("reply", "result", "assistant", {"content_type": "text", "parts": ["One leek, one pot"]}, "max_tokens"),
+}

@@ -13,7 +13,10 @@ from outlen.traces import store
 from outlen.traces.read import ReadReport, read_prompts, read_traces
 from outlen.traces.record import from_dict
 from support.traces import (
+    CHATGPT,
+    GUIDELLM,
     JAEGER,
+    LANGFUSE,
     LITELLM,
     NUMBERED,
     OPEN_WEBUI,
@@ -198,7 +201,10 @@ SAMPLES = [
     [SHAREGPT],
     [OPEN_WEBUI],
     [LITELLM],
+    CHATGPT,
+    GUIDELLM,
     JAEGER,
+    LANGFUSE,
     otlp(span("a", "", 0, 1, USAGE | NUMBERED)),
     [batch_request("a", "Soup?"), batch_result("a", 4)],
     [{"prompt": "Soup?", "response": completion(4), "time": 1, "samples": [1], "tools": 1, "latency_s": 1, "x": 1}],

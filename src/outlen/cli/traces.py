@@ -4,17 +4,22 @@ import functools
 import inspect
 import shlex
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 from typer.core import TyperGroup
 
-from outlen.cli.common import Json, note, out, print_json, printable, warn
+from outlen.cli.common import Json, note, out, print_blocks, print_json, printable, warn
+from outlen.common.table import Table
 from outlen.errors import UsageError
 from outlen.traces.options import ReadOptions
 from outlen.traces.report import ReadReport, plural
+
+if TYPE_CHECKING:
+    from outlen.traces.summary import Summary
 
 Where = Annotated[
     list[str] | None,
@@ -35,7 +40,7 @@ _FLAGS = {
     "tokens_column": _flag("NAME", "The column of answer lengths in tokens, if its name is unusual."),
     "column": _flag("FIELD=NAME", "The column of any other field, as in answer=reply. Repeatable.", list[str] | None),
     "tokenizer": _flag("FILE|hf:OWNER/MODEL", "A tokenizer.json, for answers with no count. Default: estimate."),
-    "encoding": _flag("NAME", "The files' encoding, such as cp1251. Default: detect."),
+    "encoding": _flag("NAME", "The files' encoding, such as cp1251. Default: UTF-8."),
     "decimal": _flag(".|,", "The decimal mark, where numbers such as 1.200 leave it open."),
     "format": _flag("NAME", "csv, json, parquet or text. Default: detect."),
 }
@@ -93,14 +98,19 @@ def import_(
         Path | None, typer.Option("--out", metavar="FILE", help="Add to this .jsonl or .csv file instead.")
     ] = None,
     where: Where = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Keep this column, even if it may hold answers. Repeatable."),
+    ] = None,
     as_json: Json = False,
     *,
     options: ReadOptions,
 ) -> None:
     """Turn the logs that you already have into traces.
 
-    Reads CSV, TSV, JSON, JSONL and Parquet, gzipped or not; ShareGPT; OpenAI chat and batch files; Open WebUI exports;
-    LiteLLM logs; and OpenTelemetry GenAI spans. Importing a file twice adds nothing.
+    Reads CSV, TSV, JSON, JSONL and Parquet, gzipped or not; ShareGPT; OpenAI chat and batch files; exports of Open WebUI,
+    ChatGPT, Langfuse, MLflow and GuideLLM; LiteLLM logs; and OpenTelemetry and OpenInference spans.
+    Importing a file twice adds nothing.
 
     \b
       outlen import chat-export.json --domain support
@@ -109,15 +119,14 @@ def import_(
     """
     from outlen.traces.importing import import_traces
 
-    result = import_traces(files, domain, target, where or (), options)
-    report = result.report
-    for line in report.details():
+    result = import_traces(files, domain, target, where or (), replace(options, keep=keep or ()))
+    for line in result.messages:
         note(line)
     if as_json:
-        print_json({"file": result.file, "added": result.added, "duplicates": result.duplicates, **report.to_json()})
+        print_json(result)
         return
     known = f"; {result.duplicates:,} already there" if result.duplicates else ""
-    _say(f"Read {plural(report.read, 'row')} and skipped {report.skipped:,}.")
+    _say(f"Read {plural(result.read, 'row')} and skipped {result.skipped:,}.")
     _say(f"Added {plural(result.added, 'trace')} to {result.file}{known}.")
     note(f"Next: outlen traces {shlex.quote(str(target)) if target else '--domain ' + (domain or 'general')}")
 
@@ -145,49 +154,56 @@ def show(
 
     report = ReadReport()
     found, is_sample, traces = stream_traces(files, domain, where or (), options, report)
-    summary = summarize(traces)
+    summary = msgspec.structs.replace(summarize(traces), files=found, is_sample=is_sample, skipped=report.skipped)
     for line in report.lines():
         note(line)
     if as_json:
-        print_json({"files": found, "is_sample": is_sample, **summary, "skipped": report.skipped})
+        print_json(summary)
     else:
-        _print_summary(summary, str(found[0]) if len(found) == 1 else plural(len(found), "file"))
+        _print_summary(summary)
 
 
-def _print_summary(summary: dict[str, Any], where: str) -> None:
-    def share(name: str) -> str:
-        return f"{summary[name]:,} ({summary[name] / summary['traces']:.1%})"
+def _print_summary(summary: "Summary") -> None:
+    def share(count: int) -> str:
+        return f"{count:,} ({count / summary.traces:.1%})"
 
+    def named(counts: dict[str, int]) -> str:
+        names = [f"{' '.join(value[:60].split())} ({count:,})" for value, count in counts.items()]
+        return ", ".join(names[:5]) + (", ..." if names[5:] else "")
+
+    where = summary.files[0] if len(summary.files) == 1 else plural(len(summary.files), "file")
     rows = {
-        "Traces": f"{summary['traces']:,} in {where}",
-        "Usable": f"{summary['usable']:,}, with {plural(summary['distinct_prompts'], 'distinct prompt')}",
-        "Truncated": share("truncated"),
-        "Cancelled": share("cancelled"),
-        "Failed": share("failed"),
-        "Estimated": share("estimated") if summary["estimated"] else "",
-        "Dates": " to ".join(dict.fromkeys(summary["dates"] or ())),
+        "Traces": f"{summary.traces:,} in {where}",
+        "Usable": f"{summary.usable:,}, with {plural(summary.distinct_prompts, 'distinct prompt')}",
+        "Truncated": share(summary.truncated),
+        "Cancelled": share(summary.cancelled),
+        "Failed": share(summary.failed),
+        "Estimated": share(summary.estimated) if summary.estimated else "",
+        "Dates": " to ".join(dict.fromkeys(summary.dates or ())),
+        "Domains": named(summary.domains),
+        "LLMs": named(summary.models),
+        "Kinds": named(summary.kinds),
     }
-    for title, name in (("Domains", "domains"), ("LLMs", "models"), ("Kinds", "kinds")):
-        named = [f"{' '.join(value[:60].split())} ({count:,})" for value, count in summary[name].items()]
-        rows[title] = ", ".join(named[:5]) + (", ..." if named[5:] else "")
-    if tokens := summary["tokens"]:
-        low, high = summary["thresholds"]
-        rows["Tokens"] = ", ".join(f"{name} {value:,.0f}" for name, value in tokens.items())
-        for (label, count), span in zip(
-            summary["classes"].items(), (f"under {low}", f"{low} to {high - 1}", f"{high} or more"), strict=True
-        ):
-            rows[label.title()] = f"{count:,} ({summary['class_shares'][label]:.1%}), {span} tokens"
-    for title, text in rows.items():
-        if text:
-            _say(f"{title:<10} {text}")
-    if tallest := max(item["count"] for item in summary["histogram"]):
-        _say("\nAnswer length in tokens")
-        for item in summary["histogram"]:
-            span = f"{item['from']}-{item['below'] - 1}" if item["below"] else f"{item['from']}+"
-            bar = ("#" if out.options.ascii_only else "█") * -(-40 * item["count"] // tallest)
-            _say(f"{span:>10} {item['count']:>{len(f'{tallest:,}')},} {bar}".rstrip())
-    _say(f"\n{summary['verdict']}")
-    for line in summary["warnings"]:
+    if tokens := summary.tokens:
+        low, high = summary.thresholds
+        rows["Tokens"] = f"mean {tokens.mean:,.0f}, median {tokens.median:,}, p90 {tokens.p90:,}, max {tokens.max:,}"
+        spans = (f"under {low}", f"{low} to {high - 1}", f"{high} or more")
+        for (label, count), span in zip(summary.classes.items(), spans, strict=True):
+            rows[label.title()] = f"{count:,} ({summary.class_shares[label]:.1%}), {span} tokens"
+    tables = [Table("", ("", ""), [(title, text) for title, text in rows.items() if text], labels=2)]
+    if tallest := max(item.count for item in summary.histogram):
+        block = "#" if out.options.ascii_only else "█"
+        bars = [
+            (
+                f"{item.start}-{item.below - 1}" if item.below else f"{item.start}+",
+                f"{item.count:,}",
+                block * -(-40 * item.count // tallest),
+            )
+            for item in summary.histogram
+        ]
+        tables.append(Table("Answer length in tokens", ("", "", ""), bars, labels=0, remarks=1))
+    print_blocks(*tables, [summary.verdict])
+    for line in summary.warnings:
         warn(line)
 
 

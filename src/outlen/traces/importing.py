@@ -1,24 +1,34 @@
 """Adding other files' traces to a trace file, once."""
 
+import functools
+import operator
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from outlen.common.home import check_name, domain_dir, private_dir
 from outlen.errors import OutlenError, UsageError
 from outlen.traces import store
-from outlen.traces.formats import Unusable, spreadsheet
+from outlen.traces.formats import Unusable, columns, extras, spreadsheet
 from outlen.traces.read import Paths, ReadOptions, ReadReport, list_files, read_traces, traces_by_file
-from outlen.traces.record import FIELDS, Trace
-from outlen.traces.report import plural
+from outlen.traces.record import LATER_FIELDS, Trace
+from outlen.traces.repeats import REACH, Repeats
+from outlen.traces.report import Problem, plural
 from outlen.traces.select import GENERAL, matching
 
-_IDENTITY = tuple(name for name in FIELDS if name not in ("domain", "origin", "count_source", "output_tokens"))
+_BATCH = REACH  # bytes appended at once. A prune may come between two batches, so none refers to another's texts.
+# What a log states, and not what outlen works out from it, which differs between releases.
+_stated = operator.attrgetter(
+    *("id", "time", "model", "source", "group", "prompt", "system", "samples", "max_tokens", "thinking", "latency_ms")
+)
+_later = operator.attrgetter(*LATER_FIELDS)
+_NO_LATER = _later(Trace(prompt=""))
 
 
 @dataclass(frozen=True)
@@ -26,19 +36,37 @@ class Imported:
     file: Path
     added: int
     duplicates: int
-    report: ReadReport
+    read: int
+    skipped: int
+    estimated: int
+    skipped_rows: list[Problem]
+    dropped_values: list[Problem]
+    withheld: list[str]  # columns that may hold the text of answers or of earlier turns
+    notes: list[str]
+    messages: list[str]  # all of the above that the user should be told, in words
 
 
-def _fingerprint(trace: Trace) -> int:
-    """The same for a trace however it was imported. It lives only as long as this process."""
+def _fingerprints(trace: Trace) -> tuple[int, int]:
+    """The same for a trace however it was imported; and without the fields that the first release did not have.
+
+    They live only as long as this process.
+    """
     is_counted = trace.id and trace.count_source in ("estimate", "tokenizer")
-    # Unknown fields tell rows apart only where nothing better does: a later export may have more columns.
-    extra = (
-        None if trace.id or trace.time else sorted((name, str(value)) for name, value in (trace.extra or {}).items())
-    )
-    return hash(
-        repr(([getattr(trace, name) for name in _IDENTITY], None if is_counted else trace.output_tokens, extra))
-    )
+    # Other fields tell rows apart only where nothing better does: a later export may have more columns.
+    labels = trace.extra and not (trace.id or trace.time) and _labels(trace.extra)
+    first = hash((_stated(trace), None if is_counted else trace.output_tokens, labels or None))
+    later = _later(trace)
+    return first if later == _NO_LATER else hash((first, later)), first
+
+
+def _labels(extra: dict[str, Any]) -> frozenset[tuple[str, str]]:
+    names = _own_names(tuple(extra))
+    return frozenset((name, str(extra[name])) for name in names if extras.is_plain(name, extra[name]))
+
+
+@functools.lru_cache(256)
+def _own_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    return columns.plan(names, {}).extras
 
 
 def _check_target(target: Path) -> None:
@@ -83,7 +111,6 @@ def import_traces(
     if out:
         _check_target(out)
     is_csv = target.suffix.lower() == ".csv"
-    encode = spreadsheet.encode if is_csv else store.encode
     report = ReadReport()
     added = duplicates = moved = 0
     # A row is new when its file has more like it than the target has: twins stay, and a second import adds nothing.
@@ -101,22 +128,28 @@ def import_traces(
     with _alone(target), tempfile.TemporaryFile(dir=target.parent) as staged:
         existing = [file for file in ([out] if out else store.domain_files(domain or GENERAL)) if file.exists()]
         with suppress(Unusable):
-            stored.update(map(_fingerprint, read_traces(existing)))
-        sizes = [0]  # of the batches to append, each of whole records
+            stored.update(_fingerprints(trace)[0] for trace in read_traces(existing))
+        repeats, sizes = Repeats(), [0]  # of the batches to append, each of whole records
         for trace in matching(incoming(), None, where, report, options):
-            key = _fingerprint(trace)
-            in_file[key] += 1
-            if in_file[key] <= stored[key]:
+            key, earlier = _fingerprints(trace)
+            if (
+                earlier != key
+                and in_file.get(key, 0) >= stored.get(key, 0)
+                and in_file.get(earlier, 0) < stored.get(earlier, 0)
+            ):
+                key = earlier
+            seen = in_file[key] = in_file.get(key, 0) + 1
+            if seen <= stored.get(key, 0):
                 duplicates += 1
                 continue
-            stored[key] += 1
+            stored[key] = seen
             added += 1
             label = trace.domain if domain in (None, GENERAL) else domain
             moved += trace.domain not in (None, label)
-            sizes[-1] += staged.write(
-                encode(msgspec.structs.replace(trace, domain=label, origin=trace.origin or "import"))
-            )
-            if sizes[-1] > 2**20:
+            trace = msgspec.structs.replace(trace, domain=label, origin=trace.origin or "import")
+            sizes[-1] += staged.write(spreadsheet.encode(trace) if is_csv else store.encode(trace, repeats, sizes[-1]))
+            if sizes[-1] > _BATCH:
+                repeats = Repeats()
                 sizes.append(0)
         staged.seek(0)
         with store.TraceWriter(target):
@@ -129,4 +162,21 @@ def import_traces(
             f"{plural(moved, 'trace')} of other domains went into '{domain}'. "
             f"To take only those already marked so, use --where domain={domain}."
         )
-    return Imported(target, added, duplicates, report)
+    if report.withheld:
+        report.note(
+            f"Left out text that may be an answer or an earlier turn, under {columns.listed(report.withheld)}. "
+            "To keep such a column, pass --keep NAME."
+        )
+    return Imported(
+        target,
+        added,
+        duplicates,
+        report.read,
+        report.skipped,
+        report.counted["estimate"],
+        list(report.skipped_rows.values()),
+        list(report.dropped_values.values()),
+        list(report.withheld),
+        list(report.notes),
+        report.details(),
+    )

@@ -1,6 +1,6 @@
 """What a user can say about a file when it cannot be told from the file itself."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from outlen.errors import UsageError
@@ -15,6 +15,7 @@ class ReadOptions:
     encoding: str | None = None
     decimal: str | None = None
     format: str | None = None
+    keep: Collection[str] = ()  # columns to keep although they may hold an answer's text
     since: Moment | None = None  # these two apply where traces are chosen, as in `select_traces`
     until: Moment | None = None
 

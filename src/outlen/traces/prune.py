@@ -13,10 +13,12 @@ from typing import IO
 import msgspec
 
 from outlen.common.home import domain_dir
+from outlen.common.jsontext import loads
 from outlen.errors import OutlenError, UsageError
 from outlen.traces.period import parse_age
 from outlen.traces.read import list_files
 from outlen.traces.record import Trace
+from outlen.traces.repeats import SHARING_VERSION, Originals, Repeats
 from outlen.traces.select import collected_domains
 from outlen.traces.store import domain_files, locked
 
@@ -53,7 +55,7 @@ def files_to_prune(paths: list[Path], domain: str | None) -> list[Path]:
 
 
 def prune(paths: Iterable[str | os.PathLike[str]], max_age_s: float, dry_run: bool = False) -> Pruned:
-    """Delete the traces that arrived more than `max_age_s` ago. Other lines stay byte for byte."""
+    """Delete the traces that arrived more than `max_age_s` ago. Other traces stay as they are."""
     cutoff = time.time() - max_age_s
     files = [path for path in dict.fromkeys(Path(path).resolve() for path in paths) if path.exists()]
     for path in files:
@@ -89,7 +91,26 @@ def _arrival(line: bytes) -> float | None:
     return Trace(prompt="", time=spelled).timestamp
 
 
-def _sift(source: IO[bytes], target: IO[bytes] | None, cutoff: float, counts: Pruned, end: int | None = None) -> None:
+class _Copy:
+    """The new file. A row that repeats the text of a deleted one gets it whole."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._originals, self._repeats = file, Originals(), Repeats()
+
+    def take(self, line: bytes, is_kept: bool) -> None:
+        row = None
+        with suppress(ValueError):
+            row = loads(line.removeprefix(b"\xef\xbb\xbf"))
+        if isinstance(row, dict) and row.get("format_version"):
+            is_repeat = row["format_version"] == SHARING_VERSION
+            self._originals.restore(row)
+            if is_kept:
+                line = self._repeats.line(row, self._file.tell(), None if is_repeat else line)
+        if is_kept:
+            self._file.write(line)
+
+
+def _sift(source: IO[bytes], target: _Copy | None, cutoff: float, counts: Pruned, end: int | None = None) -> None:
     """Copy the lines that stay. With `end`, stop before the first line that is not complete by that offset."""
     offset = source.tell()
     for line in source:
@@ -100,13 +121,12 @@ def _sift(source: IO[bytes], target: IO[bytes] | None, cutoff: float, counts: Pr
         if not line.strip():
             continue
         arrival = _arrival(line)
-        if arrival is not None and arrival < cutoff:
-            counts.removed += 1
-            continue
-        counts.kept += 1
+        is_kept = arrival is None or arrival >= cutoff
+        counts.removed += not is_kept
+        counts.kept += is_kept
         counts.undated += arrival is None
         if target:
-            target.write(line)
+            target.take(line, is_kept)
 
 
 def _rewrite(path: Path, cutoff: float) -> Pruned:
@@ -120,7 +140,8 @@ def _rewrite(path: Path, cutoff: float) -> Pruned:
                 status = path.stat()  # no append is half done at this size
             with path.open("rb") as source, scratch.open("wb") as target:
                 # The bulk is copied without the file's lock, so collectors wait only for the last few lines.
-                _sift(source, target, cutoff, counts, status.st_size)
+                copy = _Copy(target)
+                _sift(source, copy, cutoff, counts, status.st_size)
                 _sync(target)
                 os.chmod(scratch, stat.S_IMODE(status.st_mode))
                 with suppress(AttributeError, PermissionError):  # root's cron job must not lock the collector out
@@ -128,7 +149,7 @@ def _rewrite(path: Path, cutoff: float) -> Pruned:
                 with locked(path):
                     if not os.path.samestat(os.fstat(source.fileno()), path.stat()):
                         raise OutlenError(f"{path} was replaced while it was being pruned. Run the prune again.")
-                    _sift(source, target, cutoff, counts)
+                    _sift(source, copy, cutoff, counts)
                     _sync(target)
                     source.close()
                     target.close()

@@ -16,14 +16,29 @@ from outlen.request.parser import parse
 from outlen.request.record import Request, Tool, Turn
 from outlen.request.shape import Shape, shape_of
 from outlen.traces.counting import token_counter
-from outlen.traces.formats import Bad, Exchange, Unusable, chats, columns, logs, otel, values
+from outlen.traces.formats import (
+    NO_PROMPT,
+    UNKNOWN_LAYOUT,
+    Bad,
+    Exchange,
+    Unusable,
+    chats,
+    columns,
+    logs,
+    otel,
+    tools,
+    trees,
+    values,
+)
 from outlen.traces.formats.checking import checked, to_trace
 from outlen.traces.formats.joins import Joins, batch_request, is_batch
+from outlen.traces.formats.origin import Origin
 from outlen.traces.formats.records import Data, Paths, Records, paths_or_records
 from outlen.traces.formats.rows import SUFFIXES, rows
-from outlen.traces.formats.source import Origin, open_source
+from outlen.traces.formats.source import open_source
 from outlen.traces.options import ReadOptions
 from outlen.traces.record import FIELDS, FORMAT_VERSION, Trace, from_dict
+from outlen.traces.repeats import REFERENCES, SHARING_VERSION, Originals
 from outlen.traces.report import ReadReport
 
 __all__ = ["Data", "Paths", "PromptRow", "ReadOptions", "ReadReport", "list_files", "read_prompts", "read_traces"]
@@ -32,6 +47,16 @@ T = TypeVar("T")
 
 _PROMPT_FIELDS = ("group", "system", "max_tokens", "model", "thinking")
 _ARRIVAL_FIELDS = (*Shape.__struct_fields__, "group", "origin", "model_asked", "thinking_asked")
+_LAYOUTS = (
+    (trees.is_open_webui, trees.open_webui),
+    (trees.is_chatgpt, trees.chatgpt),
+    (tools.is_langfuse, tools.langfuse),
+    (tools.is_guidellm, tools.guidellm),
+)
+_EXCERPTS = (
+    "some rows repeat a long text from a row that is not in the file, as after `tail` or `grep`. "
+    "They were read with only its two ends."
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +69,7 @@ class PromptRow:
     model: str | None = None
     thinking: bool | None = None
     offered: tuple[Tool, ...] = field(default=(), repr=False, compare=False)
+    schema: Any = field(default=None, repr=False, compare=False)  # of the answer
     logged: Shape | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -117,13 +143,20 @@ def read_prompts(
     def convert(found: Exchange | Trace, source: Origin, place: int) -> PromptRow:
         if isinstance(found, Trace):
             return PromptRow(found.prompt, logged=found, **{name: getattr(found, name) for name in _PROMPT_FIELDS})
-        messages = found["context"].messages() if "context" in found else None
+        messages = found["sent"]() if "sent" in found else None
         fields = checked(found, source, place, _ARRIVAL_FIELDS)
         own = {name: fields.get(name) for name in _PROMPT_FIELDS}
         # A lone prompt's counts follow from its text.
         is_whole = "context_chars" in fields or "format_version" in found or fields.keys() - own.keys() != {"prompt"}
         logged = Trace(**fields) if is_whole else None
-        return PromptRow(fields["prompt"], messages, offered=found.get("offered", ()), logged=logged, **own)
+        return PromptRow(
+            fields["prompt"],
+            messages,
+            offered=found.get("offered", ()),
+            schema=found.get("schema"),
+            logged=logged,
+            **own,
+        )
 
     reader = _Reader(options or ReadOptions(), report or ReadReport(), need_lengths=False)
     return (row for _, row in reader.read(path, convert))
@@ -171,17 +204,20 @@ class _Reader:
             for name, place, unit, lone in self.joins.unpaired():
                 report.skip(name, place, lone.reason, unit=unit)
         if report.read == read_before and (unusable or report.skipped > skipped_before):
-            problems = report.skipped_rows.values()
-            lack = (
-                "prompts" if problems and all(p.reason.startswith(logs.NO_PROMPT) for p in problems) else "usable rows"
-            )
+            reasons = [problem.reason for problem in report.skipped_rows.values()]
+            lack = "no usable rows"
+            if any(reason.startswith(UNKNOWN_LAYOUT) for reason in reasons):
+                lack = UNKNOWN_LAYOUT
+            elif reasons and all(reason.startswith(NO_PROMPT) for reason in reasons):
+                lack = "no prompts"
             subject = f"{source.name} has" if len(files) == 1 else "These files have"
-            raise Unusable("\n".join([f"{subject} no {lack}.", *report.details()]))
+            raise Unusable("\n".join([f"{subject} {lack}.", *report.details()]))
 
     def _file(
         self, source: Origin, found_rows: Iterable[tuple[int, Any]]
     ) -> Iterator[tuple[int, Exchange | Trace | Bad]]:
         has_spans = has_calls = False
+        originals = Originals()
         for place, row in found_rows:
             if isinstance(row, Trace):
                 yield place, row
@@ -189,10 +225,18 @@ class _Reader:
                 yield place, {"prompt": row}
             elif not isinstance(row, dict):
                 yield place, row if isinstance(row, Bad) else Bad("not a JSON object")
-            elif problem := _version_problem(row, source, place):
+            elif "format_version" in row and (problem := _version_problem(row, source, place)):
                 yield place, problem
-            elif row.get("format_version") and row.keys().isdisjoint(self.options.columns.values()):
-                yield place, _own(row)
+            elif row.get("format_version"):
+                if not originals.restore(row):
+                    source.note(_EXCERPTS)
+                    del row[REFERENCES]
+                    row["clipped"] = True
+                is_own = row.keys().isdisjoint(self.options.columns.values())
+                yield from ((place, found) for found in ([_own(row)] if is_own else self._row(row, source, place)))
+            elif (plan := self.plan(tuple(row))).is_flat and not plan.missing:
+                for found in logs.exchanges(row, plan, self.need_lengths):
+                    yield place, found
             elif otel.is_otel(row):
                 has_spans = True
                 for span in otel.llm_spans(row):
@@ -207,16 +251,20 @@ class _Reader:
                 has_calls = True
                 yield place, call
         if has_spans and not has_calls:
-            raise Unusable(f"{source.name} has no prompts: none of its spans is an LLM call with gen_ai attributes.")
+            raise Unusable(
+                f"{source.name} has spans, but none is marked as an LLM call in the way of OpenTelemetry's GenAI "
+                "conventions, OpenInference or MLflow."
+            )
 
     def _row(self, row: dict[str, Any], source: Origin, place: int) -> Iterable[Exchange | Bad]:
         if is_batch(row):
             if self.need_lengths:
                 return self.joins.add_half(row, source.name, place, source.unit)
             request = batch_request(row)
-            return [logs.body_fields(request) if request else Bad(f"{logs.NO_PROMPT}; it is in the batch's input file")]
-        if ("chat" in row or "history" in row) and chats.is_open_webui(row):
-            return chats.open_webui(row)
+            return [chats.body_fields(request) if request else Bad(f"{NO_PROMPT}; it is in the batch's input file")]
+        for recognises, read in () if "prompt" in self.options.columns else _LAYOUTS:
+            if recognises(row):
+                return read(row)
         plan = self.plan(tuple(row))
         if plan.missing and plan.has_prompt:
             source.note(f"some or all rows have no field named {plan.missing[0]!r}.")
@@ -232,10 +280,12 @@ def _version_problem(row: dict[str, Any], source: Origin, place: int) -> Bad | N
         version = values.number(spelled, ".")
     except ValueError:
         return Bad("format_version is not a number")
-    if version > FORMAT_VERSION:
+    if version == SHARING_VERSION and isinstance(references := values.embedded(row.get(REFERENCES)), dict):
+        row |= {"format_version": SHARING_VERSION, REFERENCES: references}
+    elif version > FORMAT_VERSION:
         raise OutlenError(
             f"{source.name}, {source.unit} {place}: the trace has format_version {version:g}, and this outlen "
-            f"reads versions up to {FORMAT_VERSION}. Upgrade it: pip install --upgrade outlen"
+            f"reads version {FORMAT_VERSION}, and {SHARING_VERSION} with `{REFERENCES}`. Upgrade outlen to read it."
         )
     return None
 

@@ -10,13 +10,20 @@ import msgspec
 from outlen.request.shape import Count, Shape
 
 FORMAT_VERSION = 1
+"""Of a row that stands alone. See `repeats` for version 2."""
 
 Millis = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
+FINISH_REASONS = {
+    **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("end_turn", "stop_sequence", "eos"), "stop"),
+    **dict.fromkeys(("tool_use", "function_call"), "tool_calls"),
+}
+"""Other protocols' words, and the one that a trace uses for each."""
 _CUT_OFF = frozenset({"length", "limit", "max_tokens", "max_output_tokens"})
 
 
-class Trace(Shape, frozen=True, kw_only=True, gc=False):
+class Trace(Shape, frozen=True, kw_only=True, gc=False, omit_defaults=True):
     """Only `prompt` and `output_tokens` are needed to train. docs/traces.md describes every field."""
 
     id: str | None = None
@@ -82,22 +89,40 @@ class Trace(Shape, frozen=True, kw_only=True, gc=False):
 
 
 _LEADING = ("id", "time", "origin", "domain", "model", "source", "group", "kind", "prompt", "output_tokens")
-_OUTCOME = Trace.__struct_fields__[len(Shape.__struct_fields__) :]
-FIELDS = tuple(name for name in dict.fromkeys((*_LEADING, *_OUTCOME, *Shape.__struct_fields__)) if name != "extra")
-_KNOWN = frozenset((*FIELDS, "format_version"))
+FIRST_FIELDS = (
+    *_LEADING,
+    *("samples", "count_source", "prompt_tokens", "status", "finish_reason", "error"),
+    *("latency_ms", "ttft_ms", "queue_ms", "load_ms", "prefill_ms", "generation_ms"),
+    *("system", "context_chars", "turn", "previous_answer_chars", "max_tokens", "thinking", "tools"),
+)
+"""Those of the first release. In its files, any other name is the user's own, and may hold anything."""
+LATER_FIELDS = {
+    field.name: field.type for field in msgspec.structs.fields(Trace) if field.name not in (*FIRST_FIELDS, "extra")
+}
+FIELDS = (*FIRST_FIELDS, *LATER_FIELDS)
+_FIELDS = frozenset(FIELDS)
 
 
 def to_dict(trace: Trace) -> dict[str, Any]:
     """The JSON object of a trace, without the fields that are unknown."""
-    known = {name: value for name in FIELDS if (value := getattr(trace, name)) is not None}
-    return {"format_version": FORMAT_VERSION, **known, **(trace.extra or {})}
+    known = msgspec.to_builtins(msgspec.structs.replace(trace, extra=None) if trace.extra else trace)
+    leading = {name: known[name] for name in _LEADING if name in known}
+    return {"format_version": FORMAT_VERSION, **leading, "status": trace.status, **known, **(trace.extra or {})}
 
 
 def from_dict(row: Mapping[str, Any]) -> Trace:
     """The inverse of `to_dict`. Raises `msgspec.ValidationError`, which names the field."""
-    fields = {name: value for name, value in row.items() if name in FIELDS and value is not None}
-    fields["extra"] = {name: value for name, value in row.items() if name not in _KNOWN} or None
-    return msgspec.convert(fields, Trace)
+    fields = {name: value for name, value in row.items() if name in _FIELDS and value is not None}
+    extra = {name: value for name, value in row.items() if name not in _FIELDS and name != "format_version"}
+    try:
+        return msgspec.convert(fields | {"extra": extra or None}, Trace)
+    except msgspec.ValidationError:
+        for name in LATER_FIELDS.keys() & fields.keys():
+            try:
+                fields[name] = msgspec.convert(fields[name], LATER_FIELDS[name], strict=False)
+            except msgspec.ValidationError:
+                extra[name] = fields.pop(name)
+        return msgspec.convert(fields | {"extra": extra or None}, Trace)
 
 
 def now() -> str:

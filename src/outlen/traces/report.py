@@ -1,8 +1,8 @@
 """What reading found: how many rows were read and skipped, why, and where."""
 
+import shlex
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
 
 _PLACES = 10  # kept for each reason, so that a million bad rows take no memory
 
@@ -40,6 +40,8 @@ class ReadReport:
     counted: Counter[str] = field(default_factory=Counter)  # lengths that we worked out: "estimate" or "tokenizer"
     numeric_answers: int = 0
     notes: dict[str, None] = field(default_factory=dict)
+    possible_counts: dict[str, None] = field(default_factory=dict)  # columns of the rows whose count was not found
+    withheld: dict[str, None] = field(default_factory=dict)  # columns that may hold an answer's text
     skipped_rows: Problems = field(default_factory=dict)
     dropped_values: Problems = field(default_factory=dict)
 
@@ -63,24 +65,20 @@ class ReadReport:
         lines = list(self.notes)
         lines += [item.describe(f"skipped {plural(item.count, 'row')}") for item in self.skipped_rows.values()]
         lines += [item.describe(f"left out {plural(item.count, 'value')}") for item in self.dropped_values.values()]
+        if names := list(self.possible_counts):
+            lines.append(
+                f"{', '.join(names)} may be a token count. If it is the answer's, pass --tokens-column "
+                f"{shlex.quote(names[0]) if len(names) == 1 else 'NAME'}."
+            )
         if estimated := self.counted["estimate"]:
             lines.append(
-                f"{plural(estimated, 'answer')} had no token count, so the length was estimated from the text "
+                f"{plural(estimated, 'answer')} had no token count{' under a known name' * bool(names)}, "
+                "so the length was estimated from the text "
                 "and marked count_source=estimate. For exact counts, pass --tokenizer."
             )
         if self.numeric_answers > 0.9 * self.counted.total():
             lines.append("The answers are bare numbers. If they are token counts, name them with --tokens-column.")
         return lines
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "read": self.read,
-            "skipped": self.skipped,
-            "estimated": self.counted["estimate"],
-            "skipped_rows": [vars(item) for item in self.skipped_rows.values()],
-            "dropped_values": [vars(item) for item in self.dropped_values.values()],
-            "notes": list(self.notes),
-        }
 
 
 def plural(count: int, noun: str) -> str:

@@ -3,16 +3,17 @@
 import os
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import IO, Any, Self
 
 from outlen.common import limits
 from outlen.common.home import domain_dir, private_dir
 from outlen.common.jsontext import dumps
 from outlen.errors import UsageError
 from outlen.traces.record import Trace, to_dict
+from outlen.traces.repeats import Repeats
 
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
@@ -57,30 +58,34 @@ def check_target(path: Path) -> None:
         raise UsageError(f"Traces go in a plain JSON Lines file, such as traces.jsonl, and {path} is not one.")
 
 
-def encode(trace: Trace) -> bytes:
+def _row(trace: Trace) -> dict[str, Any]:
     row = to_dict(trace)
-    line = dumps(row) + b"\n"
-    if len(line) > limits.MAX_RECORD and len(line.decode()) > limits.MAX_RECORD:
+    is_huge = len(trace.prompt) + len(trace.system or "") > limits.MAX_RECORD // 8
+    if is_huge and len(dumps(row).decode()) >= limits.MAX_RECORD:
         # One line past the limit would make the whole file unreadable. Models see only a prompt's two ends.
         end = limits.MAX_RECORD // 64
         for name in ("prompt", "system"):
             if len(text := row.get(name, "")) > 2 * end:
                 row |= {name: text[:end] + text[-end:], "clipped": True}
-        line = dumps(row) + b"\n"
-    return line
+    return row
 
 
-def append(path: Path, data: bytes) -> None:
-    """Add whole lines to a file, or raise OSError and add nothing."""
+def encode(trace: Trace, repeats: Repeats | None = None, offset: int = 0) -> bytes:
+    """A line that stands alone; or, with `repeats`, one that goes at `offset` among the lines that it has seen."""
+    return repeats.line(_row(trace), offset) if repeats else dumps(_row(trace)) + b"\n"
+
+
+def append(path: Path, lines: bytes | Callable[[IO[bytes], int], bytes]) -> None:
+    """Add whole lines to a file, or raise OSError and add nothing. A function is given the file and their offset."""
     private_dir(path.parent)
     with locked(path), open(os.open(path, _APPEND, 0o600), "r+b", buffering=0) as file:
         status = os.fstat(file.fileno())
         size = status.st_size if stat.S_ISREG(status.st_mode) else 0
-        if size and data:
+        gap = b""
+        if size and lines:
             file.seek(size - 1)
-            if file.read(1) != b"\n":  # a crash cut the last line short; it must not spoil this one
-                data = b"\n" + data
-        rest = memoryview(data)
+            gap = b"\n" * (file.read(1) != b"\n")  # a crash cut the last line short; it must not spoil this one
+        rest = memoryview(gap + (lines if isinstance(lines, bytes) else lines(file, size + len(gap))))
         try:
             while rest:
                 rest = rest[file.write(rest) :]
@@ -98,13 +103,26 @@ class TraceWriter:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
+        self._repeats = Repeats()  # used only under the file's lock
         append(self.path, b"")  # a path that cannot be written fails now, not after the first answer
 
     def write(self, trace: Trace) -> None:
-        append(self.path, encode(trace))
+        self.write_many([trace])
 
     def write_many(self, traces: Iterable[Trace]) -> None:
-        append(self.path, b"".join(map(encode, traces)))
+        rows = list(map(_row, traces))
+
+        def lines(file: IO[bytes], start: int) -> bytes:
+            def holds(offset: int, spelled: bytes) -> bool:
+                return offset < start and file.seek(offset) == offset and file.read(len(spelled)) == spelled
+
+            self._repeats.forget(holds, rows)
+            data = bytearray()
+            for row in rows:
+                data += self._repeats.line(row, start + len(data))
+            return bytes(data)
+
+        append(self.path, lines)
 
     def close(self) -> None:
         """Have the disk hold what was written. Only a power cut could lose it before this."""

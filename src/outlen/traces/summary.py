@@ -5,7 +5,9 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Any
+from pathlib import Path
+
+import msgspec
 
 from outlen.common.classes import LABELS, RARE_CLASS, THRESHOLDS, class_of
 from outlen.request.llm_names import llm_key
@@ -16,8 +18,53 @@ from outlen.traces.report import plural
 _EDGES = tuple(sorted({0, 25, 50, 100, 400, 1600, 3200, *THRESHOLDS}))
 
 
-def summarize(traces: Iterable[Trace]) -> dict[str, Any]:
-    """A JSON-safe summary, in one pass. Lengths, classes and prompts are those of the usable traces."""
+class Spread(msgspec.Struct, frozen=True):
+    mean: float
+    median: int
+    p90: int
+    max: int
+
+
+class Bin(msgspec.Struct, frozen=True, rename={"start": "from"}):
+    start: int
+    below: int | None
+    count: int
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    """Lengths, classes, prompts and labels are those of the usable traces."""
+
+    files: list[Path] = []
+    is_sample: bool = False
+    traces: int
+    usable: int
+    distinct_prompts: int
+    families: int
+    failed: int
+    cancelled: int
+    truncated: int
+    estimated: int
+    failed_share: float
+    cancelled_share: float
+    truncated_share: float
+    thresholds: list[int]
+    classes: dict[str, int]
+    class_shares: dict[str, float]
+    tokens: Spread | None
+    histogram: list[Bin]
+    models: dict[str, int]
+    domains: dict[str, int]
+    kinds: dict[str, int]
+    dates: list[str] | None  # the first and the last
+    can_train: bool
+    enough: bool
+    verdict: str
+    warnings: list[str]
+    skipped: int = 0  # rows that could not be read
+
+
+def summarize(traces: Iterable[Trace]) -> Summary:
+    """In one pass."""
     lengths: Counter[int] = Counter()
     tally: Counter[str] = Counter()
     labels: dict[str, Counter[str]] = {"model": Counter(), "domain": Counter(), "kind": Counter()}
@@ -45,43 +92,47 @@ def summarize(traces: Iterable[Trace]) -> dict[str, Any]:
     for length, count in lengths.items():
         classes[class_of(length)] += count
         bins[bisect.bisect(_EDGES, length) - 1] += count
-    return {
-        "traces": total,
-        "usable": usable,
-        "distinct_prompts": sufficiency.requests,
-        "families": sufficiency.families,
-        **{name: tally[name] for name in ("failed", "cancelled", "truncated", "estimated")},
-        **{f"{name}_share": tally[name] / max(1, total) for name in ("failed", "cancelled", "truncated")},
-        "thresholds": list(THRESHOLDS),
-        "classes": dict(zip(LABELS, classes, strict=True)),
-        "class_shares": {label: count / max(1, usable) for label, count in zip(LABELS, classes, strict=True)},
-        "tokens": _spread(lengths) if usable else None,
-        "histogram": [
-            {"from": low, "below": high, "count": count}
-            for low, high, count in itertools.zip_longest(_EDGES, _EDGES[1:], bins)
-        ],
-        **{f"{name}s": dict(counts.most_common(100)) for name, counts in labels.items()},
-        "dates": [_day(earliest), _day(latest)] if earliest <= latest else None,
-        "can_train": not sufficiency.refusal,
-        "enough": sufficiency.enough,
-        "verdict": sufficiency.verdict,
-        "warnings": _warnings(tally, classes, labels["model"]) if usable else [],
-    }
+    return Summary(
+        traces=total,
+        usable=usable,
+        distinct_prompts=sufficiency.requests,
+        families=sufficiency.families,
+        failed=tally["failed"],
+        cancelled=tally["cancelled"],
+        truncated=tally["truncated"],
+        estimated=tally["estimated"],
+        failed_share=tally["failed"] / max(1, total),
+        cancelled_share=tally["cancelled"] / max(1, total),
+        truncated_share=tally["truncated"] / max(1, total),
+        thresholds=list(THRESHOLDS),
+        classes=dict(zip(LABELS, classes, strict=True)),
+        class_shares={label: count / max(1, usable) for label, count in zip(LABELS, classes, strict=True)},
+        tokens=_spread(lengths) if usable else None,
+        histogram=[Bin(low, high, count) for low, high, count in itertools.zip_longest(_EDGES, _EDGES[1:], bins)],
+        models=dict(labels["model"].most_common(100)),
+        domains=dict(labels["domain"].most_common(100)),
+        kinds=dict(labels["kind"].most_common(100)),
+        dates=[_day(earliest), _day(latest)] if earliest <= latest else None,
+        can_train=not sufficiency.refusal,
+        enough=sufficiency.enough,
+        verdict=sufficiency.verdict,
+        warnings=_warnings(tally, classes, labels["model"]) if usable else [],
+    )
 
 
 def _day(timestamp: float) -> str:
     return datetime.fromtimestamp(timestamp, UTC).date().isoformat()
 
 
-def _spread(lengths: Counter[int]) -> dict[str, float]:
+def _spread(lengths: Counter[int]) -> Spread:
     ordered = sorted(lengths)
     ranks = list(itertools.accumulate(lengths[length] for length in ordered))
-    return {
-        "mean": sum(length * count for length, count in lengths.items()) / ranks[-1],
-        "median": ordered[bisect.bisect_left(ranks, 0.5 * ranks[-1])],
-        "p90": ordered[bisect.bisect_left(ranks, 0.9 * ranks[-1])],
-        "max": ordered[-1],
-    }
+    return Spread(
+        mean=sum(length * count for length, count in lengths.items()) / ranks[-1],
+        median=ordered[bisect.bisect_left(ranks, 0.5 * ranks[-1])],
+        p90=ordered[bisect.bisect_left(ranks, 0.9 * ranks[-1])],
+        max=ordered[-1],
+    )
 
 
 def _warnings(tally: Counter[str], classes: list[int], models: Counter[str]) -> list[str]:

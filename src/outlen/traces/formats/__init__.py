@@ -5,7 +5,14 @@ from typing import Any
 from outlen.errors import OutlenError
 
 Exchange = dict[str, Any]
-"""One request, under `Trace`'s field names but not yet checked. It may also have `answer` and `context`."""
+"""One request, under `Trace`'s field names but not yet checked.
+
+It may also have `answer`, its text; `sent`, which lists the request's messages when called; `offered`, its tools; and
+`schema`, that of its answer.
+"""
+
+NO_PROMPT = "no prompt"
+UNKNOWN_LAYOUT = "an unknown layout"
 
 
 class Bad(Exception):

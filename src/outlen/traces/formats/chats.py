@@ -1,23 +1,25 @@
-"""Conversations: OpenAI's messages, ShareGPT and Open WebUI's export. Each answer in one is an exchange."""
+"""Requests, and conversations stored as lists of messages. Each answer in a conversation is an exchange."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import asdict
 
-from outlen.common.jsontext import dumps
 from outlen.request.messages import ROLES, content_text, read_messages, role_of
-from outlen.request.options import token_cap
+from outlen.request.options import answer_schema
+from outlen.request.parser import parse
 from outlen.request.record import Request, Turn
 from outlen.request.shape import EMPTY, Shape, advance, shape_of
-from outlen.traces.formats import Bad, Exchange, as_dict, dicts, first, known
+from outlen.traces.formats import Bad, Exchange, as_dict, dicts, first, known, values
 from outlen.traces.formats.replies import answer_text, usage_fields
 from outlen.traces.record import prompt_key
 
 _SYSTEM_MESSAGES = 100  # each one copies those before it
+_OPTIONS = ("model", "max_tokens", "thinking", "answer_format", "tools", "tool_names", "must_call_tool")
+_SPEAKER = ("role", "from", "speaker", "author", "sender", "type")
+_ROLES = {"agent": "assistant", "customer": "user", "client": "user"}
 # ShareGPT's long conversations were published in parts, such as J410gdS_0 and J410gdS_27.
 _PART = re.compile(r"(?![A-Z]?[a-z]+_)([A-Za-z0-9]{7})_[0-9]+")
 
@@ -32,10 +34,11 @@ def is_message(value: Any) -> bool:
 
 def message(raw: dict[str, Any]) -> dict[str, Any]:
     """A message in OpenAI's spelling."""
-    role = role_of(first(raw, "role", "from"))
-    if not role and "type" in raw:  # an item of the Responses API
-        return raw | {"role": ""}
-    if "role" in raw and "parts" not in raw:
+    role = role_of(first(raw, *_SPEAKER))
+    role = _ROLES.get(role, role)
+    if first(raw, *_SPEAKER[:-1]) is None and raw.get("type") not in ("human", "ai", "system", "tool"):  # LangChain's
+        return raw | {"role": ""}  # an item of the Responses API
+    if "parts" not in raw and ("content" in raw or first(raw, "value", "text", "message") is None):
         kept = {name: value for name, value in raw.items() if value is not None}  # Parquet fills gaps with nulls
         return kept | {"role": role}
     parts = dicts(raw.get("parts"))
@@ -47,10 +50,18 @@ def message(raw: dict[str, Any]) -> dict[str, Any]:
     ]
     if any(part.get("type") == "tool_call_response" or part.get("function_response") for part in parts):
         role = "tool"
-    content = content_text(texts if parts else first(raw, "value", "text", "content"))
-    return known(
-        role={"developer": "system", "function": "tool"}.get(role, role), content=content, tool_calls=calls or None
-    )
+    content = content_text(texts if parts else first(raw, "value", "text", "content", "message"))
+    role = {"developer": "system", "function": "tool"}.get(role, role)
+    return known(role=role, content=content, tool_calls=calls or None, output_tokens=raw.get("output_tokens"))
+
+
+def are_turns(items: list[Any]) -> bool:
+    """Whether a list is a conversation, under any spelling, and not the parts of one message."""
+    return any(message(item)["role"] for item in dicts(items))
+
+
+def _is_unknown(said: dict[str, Any]) -> bool:
+    return said["role"] not in ROLES and bool(content_text(said.get("content"))) and said.get("type") != "reasoning"
 
 
 def unknown_role(role: str) -> Bad:
@@ -74,7 +85,6 @@ class Context:
         added: list[str] = []
         read_messages([said], turns, added)
         is_system = bool(added) and self.systems < _SYSTEM_MESSAGES
-        is_unknown = role not in ROLES and content_text(said.get("content")) and said.get("type") != "reasoning"
         return Context(
             self,
             said,
@@ -82,7 +92,7 @@ class Context:
             tuple(turns[-1:]),
             "\n".join(filter(None, (self.system, *added))) if is_system else self.system,
             self.systems + is_system,
-            None if role == "user" else role if is_unknown else self.unknown_role,
+            None if role == "user" else role if _is_unknown(said) else self.unknown_role,
         )
 
     @property
@@ -104,24 +114,59 @@ class Context:
     def fields(self) -> Exchange:
         shape = asdict(shape_of(Request(system=self.system), advance(self.settled, self.open)))
         return known(
-            **shape | {"prompt": shape["prompt"] if self.asked else None}, context=self, unknown_role=self.unknown_role
+            **shape | {"prompt": shape["prompt"] if self.asked else None},
+            sent=self.messages,
+            unknown_role=self.unknown_role,
         )
 
 
-def _start(system: Any) -> Context:
+def start(system: Any) -> Context:
     text = content_text(system)
     return Context().then({"role": "system", "content": text}) if text else Context()
 
 
 def request_fields(messages: list[dict[str, Any]], system: Any = None) -> Exchange:
     """A list of messages as one request. Answers at its end are the reply, not part of the request."""
-    context, answer = _start(system), None
-    for raw in messages:
-        context = context.then(message(raw))
-    while context.answered and context.earlier and context.last:
-        answer = answer_text(context.last)
-        context = context.earlier
-    return context.fields() | known(answer=answer)
+    said, answer = [*start(system).messages(), *map(message, messages)], None
+    while said and said[-1]["role"] == "assistant":
+        answer = answer_text(said.pop())
+    request = parse({"messages": said})
+    fields = asdict(shape_of(request))
+    if not any(turn.role in ("user", "tool") for turn in request.turns):
+        fields["prompt"] = None
+    last = next((item for item in reversed(said) if item["role"] == "user" or _is_unknown(item)), {"role": "user"})
+    return known(**fields, answer=answer, sent=said.copy, unknown_role=None if last["role"] == "user" else last["role"])
+
+
+def option_fields(body: dict[str, Any]) -> Exchange:
+    """From the body of a request, all but its messages."""
+    request = parse(body | {"messages": [], "tools": values.embedded(body.get("tools"))})
+    options = {name: value for name, value in asdict(shape_of(request)).items() if name in _OPTIONS}
+    exported = first(body, "max_tokens", "max_completion_tokens")  # it may have become "64"
+    several = str(body.get("n")).isdecimal() and str(body["n"]) not in "01"
+    return known(
+        max_tokens=exported, offered=request.tools or None, schema=answer_schema(body), several=several or None
+    ) | known(**options)
+
+
+def body_fields(body: dict[str, Any]) -> Exchange:
+    """From the body of a request."""
+    asked = values.embedded(body.get("messages")) or first(body, "contents", "prompt", "input")
+    system = first(body, "system", "instructions") or as_dict(body.get("config")).get("system_instruction")
+    if isinstance(asked, list) and len(asked) == 1 and isinstance(asked[0], str | list):
+        asked = asked[0]
+    messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else dicts(asked)
+    fields = request_fields(messages, system) if messages else {}
+    fields.pop("answer", None)  # the start of an answer that the client wrote
+    return fields | option_fields(body)
+
+
+def asked_fields(asked: Any) -> Exchange:
+    """From whatever a tracing tool calls a call's input: a text, a list of messages or a body, perhaps as JSON."""
+    inner = values.embedded(asked)
+    if isinstance(inner, dict):
+        return body_fields({"messages": [inner]} if is_message(inner) else inner)
+    return body_fields({"input": inner if isinstance(inner, list) and (inner is asked or are_turns(inner)) else asked})
 
 
 def transcript(messages: list[dict[str, Any]], shared: Exchange) -> Iterator[Exchange | Bad]:
@@ -132,13 +177,13 @@ def transcript(messages: list[dict[str, Any]], shared: Exchange) -> Iterator[Exc
     opening = f"{prompt_key(next((content_text(m.get('content')) for m in said if m['role'] == 'user'), '')):016x}"
     part = _PART.fullmatch(name)
     shared["group"] = first(shared, "group") or (part[1] if part else opening if name.isdigit() else name or opening)
-    context = _start(shared.pop("system", None))
+    context = start(shared.pop("system", None))
     if all(item["role"] in ROLES and item["role"] != "assistant" for item in said):
         yield Bad("a conversation with no answer in it")
     # Where some answers have counts, those are the examples, and the others are only history.
     is_counted = any(item.get("output_tokens") is not None for item in said)
     for index, item in enumerate(said):
-        if item["role"] not in ROLES:
+        if item["role"] not in ROLES and (item["role"] or "type" not in item):
             yield unknown_role(item["role"])
         elif item["role"] == "assistant" and (not is_counted or item.get("output_tokens") is not None):
             if (not is_counted and (not context.asked or context.answered)) or context.unknown_role is not None:
@@ -151,46 +196,3 @@ def transcript(messages: list[dict[str, Any]], shared: Exchange) -> Iterator[Exc
                 )
                 yield {"prompt": ""} | shared | context.fields() | reply | usage_fields(item)
         context = context.then(item)
-
-
-def is_open_webui(row: dict[str, Any]) -> bool:
-    chat = as_dict(row.get("chat"))
-    return "messages" in chat or any("messages" in as_dict(part.get("history")) for part in (row, chat))
-
-
-def open_webui(row: dict[str, Any]) -> Iterator[Exchange | Bad]:
-    """Walks the whole tree of a chat, since each regenerated answer and edited prompt was a request too."""
-    chat = as_dict(row.get("chat")) or row
-    nodes = {key: node for key, node in as_dict(as_dict(chat.get("history")).get("messages")).items() if as_dict(node)}
-    nodes = nodes or {str(n): node | {"parentId": str(n - 1)} for n, node in enumerate(dicts(chat.get("messages")))}
-    children: dict[str | None, list[str]] = defaultdict(list)
-    for key, node in nodes.items():
-        parent = str(node.get("parentId"))
-        children[parent if parent in nodes else None].append(key)
-    roots = children.get(None, [])
-    if not roots:
-        yield Bad("an empty chat")
-        return
-    settings = as_dict(chat.get("params"))
-    group = first(row, "id") or first(chat, "id") or f"{prompt_key(dumps(nodes[roots[0]]).decode()):016x}"
-    stack = [(key, _start(first(settings, "system") or chat.get("system"))) for key in reversed(roots)]
-    while stack:
-        key, context = stack.pop()
-        node = nodes[key]
-        said = message({"role": node.get("role"), "content": node.get("content")})
-        if said["role"] not in ROLES:
-            yield unknown_role(said["role"])
-        elif said["role"] == "assistant":
-            error = node.get("error")
-            yield known(
-                id=node.get("id"),
-                time=node.get("timestamp"),
-                model=node.get("model"),
-                group=group,
-                max_tokens=token_cap(settings) or settings.get("max_tokens"),
-                answer=answer_text(said),
-                status="error" if error else "cancelled" if node.get("done") is False else "ok",
-                **context.fields() | usage_fields(as_dict(node.get("info"))) | usage_fields(node),
-            )
-        after = context.then(said)
-        stack += [(child, after) for child in reversed(children.get(key, []))]

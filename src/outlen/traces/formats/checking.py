@@ -1,6 +1,7 @@
 """Exchanges to traces: each value is checked, and nothing doubtful is used in silence."""
 
 import hashlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,38 +11,51 @@ from outlen.errors import OutlenError
 from outlen.request.messages import content_text
 from outlen.request.shape import Count
 from outlen.traces.counting import TokenCounter
-from outlen.traces.formats import Bad, Exchange, as_dict, first, values
+from outlen.traces.formats import NO_PROMPT, Bad, Exchange, as_dict, extras, first, values
 from outlen.traces.formats.chats import unknown_role
-from outlen.traces.formats.logs import NO_PROMPT
-from outlen.traces.formats.source import Origin
+from outlen.traces.formats.origin import Origin
 from outlen.traces.formats.values import Locale
 from outlen.traces.kinds import kind_of
-from outlen.traces.record import Trace
+from outlen.traces.record import FINISH_REASONS, LATER_FIELDS, Trace
 
 _STATUSES = {
     **dict.fromkeys(("ok", "success", "succeeded", "successful", "completed", "complete", "done", "incomplete"), "ok"),
     **dict.fromkeys(("error", "errored", "failure", "failed", "fail", "timeout", "expired"), "error"),
     **dict.fromkeys(("cancelled", "canceled", "aborted", "interrupted", "499"), "cancelled"),
+    "true": "ok",  # in a column named `success`
+    "false": "error",
 }
+_FAILURE = re.compile(r"(?<!no.)(?:err|fail|rate.?limit|time.{0,2}out|denied|refused|reject|exception|unavailable)")
+_ERROR_CHARS = 300  # some servers quote the whole request
 
 
 def _status(value: Any, _: Locale) -> str:
     word = values.text(value).strip().lower().removesuffix(".0")
     if word in _STATUSES:
         return _STATUSES[word]
-    if len(word) == 3 and word.isdecimal():
-        return "ok" if word[0] == "2" else "error"
-    raise ValueError("is not ok, error or cancelled")
+    if code := re.fullmatch(r"([1-5])[0-9]{2}(?: [a-z ]+)?", word):
+        return "ok" if code[1] == "2" else "error"
+    if _FAILURE.search(word[:100]):
+        return "error"
+    raise ValueError(
+        "is not ok, error or cancelled, so the row counts as ok; --column status=NAME takes another column"
+    )
+
+
+def _finish_reason(value: Any, _: Locale) -> str:
+    word = values.text(value).strip().lower()
+    return FINISH_REASONS.get(word, word)
 
 
 def _error(value: Any, _: Locale) -> str | None:
     if not value or str(value).lower() in ("false", "0"):
         return None
-    return str(first(as_dict(value), "message", "code", "type") or "error") if isinstance(value, dict) else str(value)
+    said = first(as_dict(value), "message", "code", "type") or "error" if isinstance(value, dict) else value
+    return str(said)[:_ERROR_CHARS]
 
 
 def _millis(value: Any, locale: Locale, scale: float = 1) -> float:
-    result = values.number(values.without_unit(value, "ms" if scale == 1 else "s"), locale.decimal) * scale
+    result = values.number(value, locale.decimal, "ms" if scale == 1 else "s") * scale
     if not result <= 1e12:
         raise ValueError("is too large")
     return result
@@ -67,7 +81,9 @@ def _time(value: Any, locale: Locale) -> str:
 
 
 def _names(value: Any, _: Locale) -> tuple[str, ...]:
-    if not isinstance(value := values.embedded(value), list | tuple):
+    if type(value) is tuple:  # from a parsed request, and shared by the steps of a conversation
+        return value
+    if not isinstance(value := values.embedded(value), list):
         raise ValueError("is not a list of names")
     return tuple(map(values.text, value))
 
@@ -86,13 +102,10 @@ _COUNTS = ("total_tokens", *_of_type(Count | None))
 _LABELS = ("id", "origin", "domain", "model", "model_asked", "source", "group", "kind", "count_source", "answer_format")
 _PARSERS: dict[str, Callable[[Any, Locale], Any]] = {
     **dict.fromkeys(_LABELS, lambda value, _: values.text(value).strip()),
-    **dict.fromkeys(
-        _COUNTS,
-        lambda value, locale: values.count(values.without_unit(value, "tokens"), locale.decimal),
-    ),
+    **dict.fromkeys(_COUNTS, lambda value, locale: values.count(value, locale.decimal)),
     **dict.fromkeys(("latency_ms", "ttft_ms", "queue_ms", "load_ms", "prefill_ms", "generation_ms"), _millis),
     "latency_s": lambda value, locale: round(_millis(value, locale, 1e3), 6),
-    "finish_reason": lambda value, _: values.text(value).strip().lower(),
+    "finish_reason": _finish_reason,
     "system": lambda value, _: content_text(value) or None,
     **dict.fromkeys(_of_type(bool | None), lambda value, _: values.flag(value)),
     **dict.fromkeys(_of_type(tuple[str, ...] | None), _names),
@@ -115,14 +128,16 @@ def checked(exchange: Exchange, source: Origin, place: int, names: tuple[str, ..
     prompt = exchange.get("prompt")
     if isinstance(prompt, bytes):
         prompt = prompt.decode("utf-8", "replace")
-    if not isinstance(prompt, str | int | float) or isinstance(prompt, bool) or prompt != prompt:
-        raise Bad(NO_PROMPT)
-    fields: dict[str, Any] = {"prompt": values.text(prompt)}
+    elif not isinstance(prompt, str):
+        if type(prompt) not in (int, float) or prompt != prompt:
+            raise Bad(NO_PROMPT)
+        prompt = values.text(prompt)
+    fields: dict[str, Any] = {"prompt": prompt}
     is_ours = "format_version" in exchange
     for name, value in exchange.items():
         if name not in _PARSERS or (names and name not in names):
             continue
-        if is_ours and name in _VERBATIM and isinstance(value, str):
+        if isinstance(value, str) and (name in _VERBATIM if is_ours else name == "model_asked"):
             fields[name] = value
             continue
         if values.is_blank(value):
@@ -141,7 +156,10 @@ def checked(exchange: Exchange, source: Origin, place: int, names: tuple[str, ..
         except ValueError as error:
             if name == "output_tokens":
                 raise Bad(f"the token count {error}", _shown(value)) from None
-            source.report.drop(source.name, place, f"{name} {error}", _shown(value), source.unit)
+            if name in LATER_FIELDS:  # a field of the user's own, by chance under a name of ours
+                fields.setdefault("extra", {})[name] = value
+            else:
+                source.report.drop(source.name, place, f"{name} {error}", _shown(value), source.unit)
     return fields
 
 
@@ -151,12 +169,14 @@ def _shown(value: Any) -> str:
 
 
 def to_trace(exchange: Exchange, source: Origin, place: int, counter: TokenCounter) -> Trace:
+    if "several" in exchange:  # the count is the sum of several choices
+        exchange.pop("output_tokens", None)
     fields = checked(exchange, source, place)
     is_ours = "format_version" in exchange
     if not (is_ours or fields["prompt"].strip() or fields.get("context_chars")):
         raise Bad("an empty prompt")
     if not is_ours and "kind" not in fields:
-        fields["kind"] = kind_of(fields["prompt"])
+        fields["kind"] = kind_of(fields["prompt"], fields.get("system"))
     if fields.get("error") and fields.get("status", "ok") == "ok" and not is_ours:
         fields["status"] = "error"
     if (seconds := fields.pop("latency_s", None)) is not None:
@@ -169,11 +189,29 @@ def to_trace(exchange: Exchange, source: Origin, place: int, counter: TokenCount
         elif answer:
             fields |= {"output_tokens": counter.count(answer), "count_source": counter.name}
             source.report.counted[counter.name] += 1
+            _name_counts(exchange, source)
             source.report.numeric_answers += answer.removesuffix(".0").isdecimal()
             # The answer is not stored. This lets a second import know it again, whatever counts it then.
             fields.setdefault(
                 "id", hashlib.blake2b(f"{fields['prompt']}\0{answer}".encode(), digest_size=8).hexdigest()
             )
+        elif "several" in exchange:
+            raise Bad("several answers share one count, and their text was not logged")
         elif fields.get("status") != "cancelled":
+            _name_counts(exchange, source)
             raise Bad("no token count and no answer; if they have unusual names, use --tokens-column or --column")
-    return Trace(**fields, extra=exchange.get("extra") or None)
+    if fields.get("output_tokens") == 0 and "status" not in fields and not is_ours:
+        source.note(
+            "answers of 0 tokens have no status, so they count as real. If they failed, name the column that says so "
+            "with --column status=NAME or --column error=NAME."
+        )
+    if "extra" in exchange or "extra" in fields:
+        extra = exchange.get("extra", {}) | fields.get("extra", {})
+        fields["extra"] = (extra if is_ours else extras.kept(extra, exchange, source)) or None
+    return Trace(**fields)
+
+
+def _name_counts(exchange: Exchange, source: Origin) -> None:
+    for name in extras.possible_counts(exchange.get("extra", {})):
+        if len(source.report.possible_counts) < 10:
+            source.report.possible_counts[name] = None

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from outlen.errors import OutlenError
+from outlen.traces.formats import Unusable
 from outlen.traces.record import FIELDS
 
 # Best first. `tokens` and `length` are missing on purpose: they could be the prompt's or the total.
@@ -19,9 +21,9 @@ _ALIASES = {
     "time": "timestamp start_time created_at created datetime date",
     "model": "model_name llm",
     "group": "conversation_id chat_id session_id thread_id",
-    "status": "status_code",
+    "status": "status_code response_status http_status http_status_code response_status_code response_code success",
     "error": "error_str error_message",
-    "finish_reason": "done_reason stop_reason",
+    "finish_reason": "done_reason stop_reason finish_reasons",
     "latency_ms": "duration_ms response_time_ms elapsed_ms",
     "ttft_ms": "time_to_first_token_ms",
     "system": "system_prompt system_message",
@@ -29,10 +31,11 @@ _ALIASES = {
     "thinking": "think",
     "tools": "functions",
     # These are not fields of a trace, but fields are worked out from them.
-    "answer": "response completion output generated_text reply response_text output_text assistant_response",
+    "answer": """response completion output generated_text reply response_text output_text assistant_response
+        response_body response_json raw_response model_response llm_response answer_text responses outputs""",
     "messages": "conversations conversation",
-    "request": "request_body proxy_server_request body",
-    "usage": "",
+    "request": "request_body proxy_server_request body request_json",
+    "usage": "usage_metadata token_usage",
     "total_tokens": "",
     "latency_s": "latency_seconds duration_s duration_seconds",
     "format_version": "",
@@ -41,6 +44,11 @@ NAMES = tuple(dict.fromkeys((*FIELDS, *_ALIASES)))
 PROMPT_HOLDERS = ("prompt", "messages", "request")
 LENGTH_HOLDERS = ("output_tokens", "answer", "usage", "total_tokens")
 
+_SIDE = "(?:output|completion|response|answer|reply|generated|generation|gen|out)"
+_COUNT = re.compile(
+    rf"(?:usage|llm|total|actual|n|num|numberof)*(?:{_SIDE}(?:num)?tokens?|tokens?(?:count)?{_SIDE})(?:count|used|len|length)?"
+)
+_NESTING = frozenset({"messages", "request", "answer", "usage", "tools"})
 _PUNCTUATION = re.compile(r"[\W_]+")
 _INDEX = re.compile(r"|unnamed\d+|index|indexlevel\d+|level0|row|rownumber|no")
 
@@ -65,7 +73,9 @@ class Plan:
     paths: dict[str, list[str]]  # field -> the way into nested objects, for a name such as stats.tokens
     extras: tuple[str, ...]
     missing: tuple[str, ...]  # names that the user gave and the row lacks
+    chosen: Mapping[str, str]  # what the user named
     count_source: str | None
+    is_flat: bool  # whether every column is a field as it stands, as in most tables
 
     @property
     def has_prompt(self) -> bool:
@@ -95,9 +105,43 @@ def plan(names: Iterable[str], chosen: Mapping[str, str]) -> Plan:
             taken.add(name)
             if field == "output_tokens" and rank:
                 count_source = alias
+    # Any other name that says "tokens" and "of the answer". Between two such, only the user can choose.
+    counts = [name for name, key in spelled.items() if name not in taken and _COUNT.fullmatch(key)]
+    if len(counts) == 1 and "output_tokens" not in (*fields, *chosen) and "usage" not in fields:
+        fields["output_tokens"] = count_source = counts[0]
+        taken.add(counts[0])
     # A column that lost to a better one must not come back as an extra under a field's own name.
     extras = (name for name, key in spelled.items() if name not in taken and not _INDEX.fullmatch(key))
-    return Plan(fields, paths, tuple(name for name in extras if name not in NAMES), tuple(missing), count_source)
+    kept = tuple(name for name in extras if name not in NAMES)
+    return Plan(
+        fields, paths, kept, tuple(missing), chosen, count_source, not (paths or kept or _NESTING & fields.keys())
+    )
+
+
+def check_header(file: str, names: list[str], chosen: Mapping[str, str], need_lengths: bool) -> None:
+    """Refuse a table whose columns cannot give what is needed, before any row is read."""
+    found, columns = plan(names, chosen), f"Its columns are: {listed(names)}."
+    if found.missing:
+        raise Unusable(f"{file} has no column named {found.missing[0]!r}. {columns}")
+    if "spans" in names or any(name.startswith("attributes") for name in names):  # a tracing tool's table
+        return
+    if not found.has_prompt:
+        raise Unusable(
+            f"{file} has no prompts, and outlen predicts from their text. {columns} If one of them holds "
+            "the prompts, name it with --prompt-column. If that line is data, add a header row"
+            + ("." if need_lengths else ", or pass --format text for one prompt a line.")
+        )
+    if need_lengths and not found.has_length and found.fields.keys().isdisjoint(("messages", "request")):
+        raise Unusable(
+            f"{file} has no token counts and no answers under names that outlen knows. {columns} Name the counts with "
+            "--tokens-column or the answers with --column answer=NAME. To get answers for prompts, use "
+            "`outlen collect-traces --prompts`."
+        )
+    for field in ("prompt", "output_tokens"):
+        name = found.fields.get(field)
+        alike = [other for other in names if name and plain(other) == plain(name)]
+        if len(alike) > 1 and (field not in chosen or alike.count(name or "") > 1):
+            raise OutlenError(f"{file} has {len(alike)} columns named {name!r}. Rename all but the right one.")
 
 
 def listed(names: Iterable[str]) -> str:

@@ -7,11 +7,12 @@ from typing import Any
 
 from outlen.common.jsontext import dumps, loads
 from outlen.errors import OutlenError
-from outlen.traces.formats import Bad, Exchange, as_dict, first, known
-from outlen.traces.formats.logs import NO_PROMPT, body_fields
+from outlen.traces.formats import NO_PROMPT, Bad, Exchange, as_dict, first, known
+from outlen.traces.formats.chats import body_fields
 from outlen.traces.formats.otel import Span, span_fields
 from outlen.traces.formats.replies import reply_fields
 
+_NO_CONTENT = f"{NO_PROMPT} in the span. OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT turns them on"
 _TABLES = """
 create table halves (key text primary key, is_request int, file text, place int, unit text, row blob);
 create table spans (trace, id, parent, counts, start, stop, has_prompt, place, span, unique (trace, id));
@@ -108,6 +109,5 @@ class Joins:
                     continue
                 span = Span(**loads(stored))
                 fields = span_fields(span)
-                reason = f"{NO_PROMPT} in the span. OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT turns them on"
-                yield place, fields if "prompt" in fields else Bad(reason, f"span {span.id}")
+                yield place, fields if "prompt" in fields else Bad(_NO_CONTENT, f"span {span.id}")
             self._database.execute("delete from spans")

@@ -1,103 +1,107 @@
 """Rows to exchanges: plain columns, a stored request with its reply, and LiteLLM's logs."""
 
+import itertools
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
-import msgspec
-from msgspec.structs import asdict
-
 from outlen.request.messages import content_text
-from outlen.request.parser import parse
-from outlen.request.shape import shape_of
-from outlen.traces.formats import Bad, Exchange, as_dict, chats, dicts, first, known, values
+from outlen.traces.formats import NO_PROMPT, UNKNOWN_LAYOUT, Bad, Exchange, as_dict, chats, dicts, known, values
 from outlen.traces.formats.columns import Plan, listed
-from outlen.traces.formats.replies import answer_text, is_reply, reply_fields, usage_fields
+from outlen.traces.formats.replies import answered_fields, is_reply, reply_fields, usage_fields
+from outlen.traces.formats.tools import elapsed_ms
 
-NO_PROMPT = "no prompt"
 _LITELLM_NO_PROMPT = (
     f"{NO_PROMPT}: LiteLLM logged none. It keeps them with `store_prompts_in_spend_logs: true`, "
     "unless `turn_off_message_logging` is set"
 )
-_NOT_KEPT = re.compile(
-    r"api.?key|authorization|passw|secret|cookie|credential|headers$|(?:^|access.?|auth.?|bearer.?|refresh.?)token$"
-    r"|^images?$",
-    re.IGNORECASE,
-)
-_OPTIONS = ("model", "max_tokens", "thinking", "answer_format", "tools", "tool_names", "must_call_tool")
 _REPLY_PARTS = ("choices", "message", "context")
-
-
-def body_fields(body: dict[str, Any]) -> Exchange:
-    """From the body of a request."""
-    asked = values.embedded(body.get("messages")) or first(body, "contents", "prompt", "input")
-    system = first(body, "system", "instructions") or as_dict(body.get("config")).get("system_instruction")
-    if isinstance(asked, list) and len(asked) == 1 and isinstance(asked[0], str):
-        asked = asked[0]
-    messages = [{"role": "user", "content": asked}] if isinstance(asked, str) else dicts(asked)
-    fields = chats.request_fields(messages, system) if messages else {}
-    fields.pop("answer", None)  # the start of an answer that the client wrote
-    return fields | _settings(body)
-
-
-def _settings(body: dict[str, Any]) -> Exchange:
-    request = parse(body | {"messages": [], "tools": values.embedded(body.get("tools"))})
-    options = {name: value for name, value in asdict(shape_of(request)).items() if name in _OPTIONS}
-    exported = first(body, "max_tokens", "max_completion_tokens")  # it may have become "64"
-    return known(max_tokens=exported, offered=request.tools or None) | known(**options)
-
-
-def _kept(value: Any) -> Any:
-    """An unknown field's value, without credentials and images."""
-    if isinstance(value, dict):
-        return {str(key): _kept(item) for key, item in value.items() if not _NOT_KEPT.search(str(key)[:200])}
-    if isinstance(value, list | tuple):
-        return [_kept(item) for item in value]
-    if isinstance(value, bytes | set):
-        return None
-    return value if isinstance(value, str | int | float | None) else msgspec.to_builtins(value, enc_hook=str)
+_OPTIONS = frozenset({"options", "reasoning_effort", "chat_template_kwargs", "response_format", "tool_choice"})
+_PER_ANSWER = ("output_tokens", "answer", "finish_reason", "status", "latency_ms", "prompt_tokens")
 
 
 def _dig(value: Any, path: list[str]) -> Any:
     for step in path:
         value = values.embedded(value)
-        is_index = isinstance(value, list) and step.isdecimal() and int(step) < len(value)
+        is_index = (
+            isinstance(value, list) and re.fullmatch(r"-?[0-9]{1,9}", step) and -len(value) <= int(step) < len(value)
+        )
         value = value[int(step)] if is_index else as_dict(value).get(step)
     return value
 
 
 def exchanges(row: dict[str, Any], plan: Plan, every_answer: bool) -> Iterable[Exchange | Bad]:
-    """One exchange; or, for a stored conversation and `every_answer`, one for each answer in it."""
+    """One exchange; or one for each answer, in a stored conversation or a list of samples."""
     found = {field: value for field, name in plan.fields.items() if (value := row[name]) is not None and value != ""}
-    found |= known(**{field: _dig(row, path) for field, path in plan.paths.items()})
-    if plan.count_source and not values.is_blank(found.get("output_tokens")):
+    if row.get("model_asked") == "":
+        found["model_asked"] = ""
+    if plan.paths:
+        found |= known(**{field: _dig(row, path) for field, path in plan.paths.items()})
+    count, prompt = found.get("output_tokens"), found.get("prompt")
+    if plan.count_source and not values.is_blank(count):
         found.setdefault("count_source", plan.count_source)
-    if "call_type" in row and "startTime" in row:
-        return [_litellm(row, found)]
+    is_text = type(prompt) is str and prompt[0:1] not in "[{"
+    if plan.is_flat and is_text and type(count) is not list and "eval_count" not in row:
+        return (found,)
 
-    row_is_reply = "choices" in row or "eval_count" in row
+    if "call_type" in row and "startTime" in row:
+        try:
+            return [_litellm(row, found)]
+        except Bad as bad:
+            return [bad]
     extra = {name: row[name] for name in plan.extras if row[name] is not None and row[name] != ""}
     if plan.fields.get("prompt") == "instruction" and isinstance(extra.get("input"), str):  # Alpaca's layout
         found["prompt"] = f"{found.get('prompt', '')}\n\n{extra.pop('input')}"
-    if row_is_reply:
+    if "choices" in row or "eval_count" in row:
         extra = {name: value for name, value in extra.items() if name not in _REPLY_PARTS}
         found = reply_fields(row) | found
-    if extra and (extra := _kept(extra)):
+    elif "answer" not in found and (name := next((name for name in extra if is_reply(extra[name])), None)):
+        found["answer"] = extra[name]  # only a server's reply looks so, whatever the log calls it
+    if extra:
         found["extra"] = extra
-    if "options" in extra or "reasoning_effort" in extra or "chat_template_kwargs" in extra:
-        found = _settings(row) | found
+    # In a plain table, a column named `format` or `text` need not be a request's setting.
+    if is_body := "messages" in found or isinstance(prompt, list):
+        found = known(system=row.get("instructions")) | {
+            k: v for k, v in found.items() if k != "thinking" or not as_dict(v)
+        }
+    if is_body or not _OPTIONS.isdisjoint(extra) or isinstance(values.embedded(found.get("tools")), list):
+        found = chats.option_fields(row | known(tools=found.get("tools"))) | found
+    try:
+        samples = _samples(found, plan) if every_answer else [found]
+        return itertools.chain.from_iterable([_exchanges(sample, row, plan, every_answer) for sample in samples])
+    except Bad as bad:
+        return [bad]
 
-    if isinstance(offered := values.embedded(found.get("tools")), list):
-        found = _settings({"tools": offered}) | found
+
+def _samples(found: Exchange, plan: Plan) -> list[Exchange]:
+    """Several answers to one prompt, in lists side by side."""
+    if not isinstance(values.embedded(found.get("output_tokens")), list) and not isinstance(found.get("answer"), list):
+        return [found]
+    lists = {name: value for name in _PER_ANSWER if isinstance(value := values.embedded(found.get(name)), list)}
+    texts = [item for item in lists.get("answer", ()) if isinstance(item, str)]
+    if len(lists) > 1 and len(sizes := set(map(len, lists.values()))) == 1 and (size := sizes.pop()):
+        if "output_tokens" not in lists:
+            found.pop("output_tokens", None)  # of them all
+        ids = [{"id": f"{found['id']}:{n}"} if "id" in found and size > 1 else {} for n in range(size)]
+        return [found | ids[n] | {name: items[n] for name, items in lists.items()} for n in range(size)]
+    if len(texts) > 1 and "output_tokens" not in plan.chosen:
+        raise Bad(
+            "the answer is a list of texts, which may be several answers or the pieces of one. For the first, pass "
+            f"--column answer={plan.fields.get('answer', 'NAME')}.0; for pieces, name their count with --tokens-column"
+        )
+    return [found]
+
+
+def _exchanges(found: Exchange, row: dict[str, Any], plan: Plan, every_answer: bool) -> Iterable[Exchange | Bad]:
     messages = _expand(found)
     has_length = "answer" in found or not values.is_blank(found.get("output_tokens"))
     # In a log of requests, a row may just lack its count. The answers in its history have rows of their own.
     is_request = (
         "output_tokens" in plan.fields and bool(messages) and chats.message(messages[-1])["role"] != "assistant"
     )
+    is_counted = any(item.get("output_tokens") is not None for item in messages)
     is_transcript = messages and not (has_length or is_request or "status" in found or "error" in found)
-    if is_transcript and (every_answer or any(item.get("output_tokens") is not None for item in messages)):
+    if is_transcript and (every_answer or is_counted):
         return chats.transcript(messages, found)
     if messages:
         found = chats.request_fields(messages, found.pop("system", None)) | found
@@ -105,8 +109,12 @@ def exchanges(row: dict[str, Any], plan: Plan, every_answer: bool) -> Iterable[E
         if "prompt" in plan.fields and row[plan.fields["prompt"]] == "":
             found["prompt"] = ""
         elif plan.missing or not plan.has_prompt:
-            hint = f"no field named {plan.missing[0]!r}" if plan.missing else "name its field with --prompt-column"
-            return [Bad(f"{NO_PROMPT}; {hint}", f"the fields are {listed(row)}")]
+            reason = f"{NO_PROMPT}; name its field with --prompt-column"
+            if plan.missing:
+                reason = f"{NO_PROMPT}; no field named {plan.missing[0]!r}"
+            elif any(isinstance(value, dict | list) for value in row.values()):
+                reason = f"{UNKNOWN_LAYOUT}; give the way to its fields, as in --prompt-column a.b --tokens-column a.c"
+            return [Bad(reason, f"the fields are {listed(row)}")]
     return [found]
 
 
@@ -114,33 +122,40 @@ def _expand(found: Exchange) -> list[dict[str, Any]]:
     """Replace nested values with the fields that they hold, and return the messages. The row's own fields win."""
     inner: Exchange = {}
     if "request" in found:
-        request = values.embedded(found.pop("request"))
-        inner |= body_fields(request) if isinstance(request, dict) else known(prompt=request)
+        request = found.pop("request")
+        is_nested = isinstance(values.embedded(request), dict | list)
+        inner |= chats.asked_fields(request) if is_nested else {"prompt": request}
     if "answer" in found:
-        answer = found.pop("answer")
-        is_json = isinstance(answer, str) and answer.startswith("{")
-        if is_reply(reply := values.embedded(answer) if is_json else answer):
-            inner |= reply_fields(reply)
-        elif isinstance(answer, dict | list):
-            inner |= known(answer=(answer_text(answer) if isinstance(answer, dict) else content_text(answer)) or None)
-        elif not (isinstance(answer, float) and values.is_blank(answer)):
-            inner["answer"] = str(answer)
+        inner |= answered_fields(found.pop("answer"))
     if "usage" in found:
-        inner |= usage_fields({"usage": values.embedded(found.pop("usage"))})
-    if values.is_blank(found.get("output_tokens")) or "several" in inner:
-        found.pop("output_tokens", None)
+        usage = values.embedded(found.pop("usage"))
+        inner |= usage_fields({"usage": usage})
+        if "output_tokens" not in inner and isinstance(usage, dict):
+            found["extra"] = found.get("extra", {}) | {"usage": usage}  # so that its counts are pointed out
     messages = dicts(values.embedded(found.pop("messages", None)))
-    if isinstance(prompt := found.get("prompt"), list | dict):
+    # A table holds a conversation as JSON text. Taken for a prompt, it would store every earlier turn.
+    prompt = values.embedded(found.get("prompt"))
+    if isinstance(prompt, list) and chats.are_turns(prompt) and (prompt is found["prompt"] or _all_said(prompt)):
         del found["prompt"]
-        if isinstance(prompt, dict):
-            inner |= body_fields(prompt)
-        elif any(map(chats.is_message, prompt)):
-            messages = messages or dicts(prompt)
-        elif text := content_text(prompt):
-            found["prompt"] = text
+        messages = messages or dicts(prompt)
+    elif isinstance(found.get("prompt"), dict) or chats.are_turns(dicts(as_dict(prompt).get("messages"))):
+        inner |= chats.asked_fields(found.pop("prompt"))
+    elif isinstance(found.get("prompt"), list):
+        if len(prompt) > 1 and not all(isinstance(part, dict) and "type" in part for part in prompt):
+            raise Bad("the prompt is a list that does not say who spoke; name one item, as in --prompt-column NAME.-1")
+        found["prompt"] = content_text(prompt)
+    if values.is_blank(found.get("output_tokens")):
+        found.pop("output_tokens", None)
     for name, value in inner.items():
         found.setdefault(name, value)
     return messages
+
+
+def _all_said(items: list[Any]) -> bool:
+    """Tells turns from a prompt that is itself a JSON list, such as one of books with an `author`."""
+    return all(isinstance(item, dict) for item in items) and any(
+        chats.message(item)["role"] == "user" for item in items
+    )
 
 
 def _litellm(row: dict[str, Any], found: Exchange) -> Exchange | Bad:
@@ -158,9 +173,7 @@ def _litellm(row: dict[str, Any], found: Exchange) -> Exchange | Bad:
         found |= chats.request_fields(messages) | known(answer=found.get("answer"))
     if found.get("prompt") in (None, "redacted-by-litellm"):
         return Bad(_LITELLM_NO_PROMPT)
-    with suppress(ValueError):
-        start = values.moment(row["startTime"], values.Locale())
-        for field, name in (("latency_ms", "endTime"), ("ttft_ms", "completionStartTime")):
-            if field == "latency_ms" or row.get("stream") is True:
-                found[field] = round((values.moment(row.get(name), values.Locale()) - start).total_seconds() * 1e3, 3)
-    return _settings(as_dict(values.embedded(row.get("model_parameters")))) | found
+    first_token = row.get("completionStartTime") if row.get("stream") is True else None
+    start = row["startTime"]
+    found |= known(latency_ms=elapsed_ms(start, row.get("endTime")), ttft_ms=elapsed_ms(start, first_token))
+    return chats.option_fields(as_dict(values.embedded(row.get("model_parameters")))) | found

@@ -31,7 +31,11 @@ def paths_or_records(data: Any) -> list[str | os.PathLike[str]] | Records:
         if twice := [name for name in names if names.count(name) > 1]:
             raise UsageError(f"The DataFrame has two columns named {twice[0]!r}. Rename or drop one.")
         rows = (dict(zip(names, map(_plain, row), strict=True)) for row in frame.itertuples(index=False, name=None))
-        return Records("The DataFrame", rows)
+        # An empty cell of a trace's own row is a field that it does not have.
+        return Records(
+            "The DataFrame",
+            ({k: v for k, v in row.items() if v is not None} if row.get("format_version") else row for row in rows),
+        )
     if hasattr(data, "to_pylist") or hasattr(data, "to_dicts"):  # pyarrow, polars
         return Records("The table", map(_plain, data.to_pylist() if hasattr(data, "to_pylist") else data.to_dicts()))
     if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):

@@ -17,8 +17,19 @@ from outlen.traces.formats.table import find_header, table_rows
 SUFFIXES = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".parquet": "parquet"}
 
 
+_FOREIGN = {
+    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
+    (b"SQLite format 3",): "an SQLite database. Export the chats or the table as JSON or CSV",
+    (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "compressed, but not with gzip. Unpack it",
+    (b"version https://git-lfs",): "a Git LFS pointer. Fetch the data with `git lfs pull`",
+}
+
+
 def rows(source: Source, need_lengths: bool) -> Iterator[tuple[int, Any]]:
     """Each row with its place in the file. A row that cannot be parsed is a `Bad`."""
+    for marks, what in _FOREIGN.items():
+        if source.start.startswith(marks):
+            raise Unusable(f"{source.name} is {what}.")
     wanted = source.options.format
     kind = SUFFIXES.get(f".{wanted}", wanted) if wanted else _detect(source, need_lengths)
     if kind == "parquet":
@@ -27,7 +38,7 @@ def rows(source: Source, need_lengths: bool) -> Iterator[tuple[int, Any]]:
         return json_rows(source)
     if kind == "csv":
         return table_rows(source, need_lengths)
-    return ((number, line.rstrip("\r\n")) for number, line in source.lines() if line.strip())
+    return ((number, line.rstrip("\r\n").lstrip("\ufeff")) for number, line in source.lines() if line.strip())
 
 
 def _detect(source: Source, need_lengths: bool) -> str:
@@ -43,10 +54,11 @@ def _detect(source: Source, need_lengths: bool) -> str:
     if source.suffix in SUFFIXES or (len(line) < PIECE and (need_lengths or source.options.columns)):
         return "csv"
     header = find_header(source)  # Excel saves "Unicode Text" as a table named .txt
-    is_table = header and header.plan.has_prompt and "output_tokens" in header.plan.fields
-    return (
-        "csv" if is_table or (header and header.line == 1 and header.plan.has_prompt and header.names[1:]) else "text"
-    )
+    if not (header and header.plan.has_prompt):
+        return "text"
+    # "Question, with a comma" is prose: a header has no space after its commas, or has a second known name.
+    is_first = header.line == 1 and header.names[1:] and (len(header.plan.fields) > 1 or not header.spaced)
+    return "csv" if is_first or "output_tokens" in header.plan.fields else "text"
 
 
 def _looks_like_json(line: str) -> bool:

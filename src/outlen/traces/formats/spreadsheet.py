@@ -10,9 +10,10 @@ from outlen.common.jsontext import dumps
 from outlen.traces.formats import as_dict
 from outlen.traces.formats.columns import plain
 from outlen.traces.formats.values import embedded
-from outlen.traces.record import FIELDS, FORMAT_VERSION, Trace
+from outlen.traces.record import FIRST_FIELDS, Trace, to_dict
 
-_COLUMNS = ("format_version", *FIELDS, "extra")
+# These never change, so any release can add to any release's file. Newer fields go in `extra`.
+_COLUMNS = ("format_version", *FIRST_FIELDS, "extra")
 # The byte-order mark tells Excel that this is UTF-8.
 HEADER = ("\ufeff" + ",".join(_COLUMNS) + "\r\n").encode()
 
@@ -35,7 +36,8 @@ def encode(trace: Trace) -> bytes:
     line = io.StringIO()
     # All text is quoted, so a spreadsheet that splits on semicolons or tabs finds no cell boundary inside it.
     writer = csv.writer(line, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([FORMAT_VERSION, *(_cell(getattr(trace, name)) for name in _COLUMNS[1:])])
+    row = to_dict(trace)
+    writer.writerow([*(_cell(row.pop(name, None)) for name in _COLUMNS[:-1]), _cell(row or None)])
     return line.getvalue().encode("utf-8", "replace")
 
 

@@ -1,0 +1,104 @@
+"""A log's other columns. The user's own plain fields are kept; what may be an answer, a turn or a secret is not."""
+
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from outlen.request.messages import content_text
+from outlen.traces.formats import Exchange, values
+from outlen.traces.formats.origin import Origin
+
+_SECRET = re.compile(
+    r"api.?key|authorization|passw|secret|cookie|credential|headers$|(?:^|access.?|auth.?|bearer.?|refresh.?)token$"
+    r"|^images?$",
+    re.IGNORECASE,
+)
+_TEXT = re.compile(
+    r"answer|respon|repl(?:y|ie)|output|input|complet|generat|choice|messag|histor|conversa|dialog|turn|transcript"
+    r"|content|text|body|payload|result|observ|reasoning|think|thought|argum|tool.?call|assistant|chosen|rejected"
+    r"|solution|summary|chunk|delta|document|prompt|logprob|token.?ids|^(?:parts|tokens|raw|chat|bot|ai|gpt|prev|previous)$",
+    re.IGNORECASE,
+)
+_LABEL = re.compile(
+    r"(?:[\W_]id|(?-i:I[dD])|type|status|code|name|model|time|_at|date|format|version|lang|language|effort|reason|label|by)$",
+    re.IGNORECASE,
+)
+_SPEAKERS = frozenset({"role", "from", "speaker", "author", "sender"})
+_MAX_CHARS = 200
+_COUNT = re.compile(r"tok|len|count|usage", re.IGNORECASE)
+_OTHER_COUNT = re.compile(
+    r"prompt|input|context|cache|max|limit|cost|price|per.?s|second|time|_ms|country", re.IGNORECASE
+)
+_GONE = object()
+
+
+@functools.lru_cache(1024)
+def _may_hold_text(name: str) -> bool:
+    return bool(_TEXT.search(name[:_MAX_CHARS])) and not _LABEL.search(name[-20:])
+
+
+@functools.lru_cache(1024)
+def _is_secret(name: str) -> bool:
+    return bool(_SECRET.search(name[:_MAX_CHARS]))
+
+
+def is_plain(name: str, value: Any) -> bool:
+    """Whether this is a number, a flag or a short label, and so is kept by its name and look alone."""
+    if not isinstance(value, str):
+        return isinstance(value, int | float | None)
+    if _may_hold_text(name):  # a CSV file spells its numbers and flags as text too
+        return bool(re.fullmatch(r"[-+]?[0-9.,]{1,20}|true|false", value, re.IGNORECASE))
+    return len(value) <= _MAX_CHARS and "\n" not in value and not value.lstrip().startswith(("[", "{"))
+
+
+def kept(extra: dict[str, Any], exchange: Exchange, source: Origin) -> dict[str, Any]:
+    """Names of what is left out go to the report. Credentials and images go without a word."""
+
+    @functools.cache
+    def private() -> list[str]:
+        turns = exchange["sent"]() if "sent" in exchange else ()
+        said = (content_text(turn.get("content")) for turn in turns if turn["role"] != "system")
+        return [text for text in (exchange.get("answer"), *said) if text]
+
+    def scrubbed(name: str, value: Any, top: str) -> Any:
+        if isinstance(value, dict):
+            is_turn = not _SPEAKERS.isdisjoint(value) and "value" in value
+            pairs = ((str(key), item) for key, item in value.items() if not _is_secret(str(key)))
+            inherited = "text" if is_turn else name if _may_hold_text(name) else None
+            result: Any = {k: v for k, item in pairs if (v := scrubbed(inherited or k, item, top)) is not _GONE}
+            return result if result or not value else _GONE
+        if isinstance(value, list | tuple) and not _may_hold_text(name):  # even numbers there may be the tokens' ids
+            result = [kept for item in value if (kept := scrubbed(name, item, top)) is not _GONE]
+            return result if result or not value else _GONE
+        if not isinstance(value, str | int | float | list | tuple | bytes | set | None):
+            return msgspec.to_builtins(value, enc_hook=str)
+        if isinstance(value, str) and (inner := values.embedded(value)) is not value:
+            result = scrubbed(name, inner, top)
+            return value if result == inner else result
+        # A title or a preview may quote them under any name. A word or two would match by chance.
+        phrase = value.rstrip(".…") if isinstance(value, str) and len(value) > 12 and " " in value else ""
+        if is_plain(name, value) and not (phrase and any(phrase in text for text in private())):
+            return value
+        if len(source.report.withheld) < 50:
+            source.report.withheld[top[:40]] = None
+        return _GONE
+
+    found = {
+        name: msgspec.to_builtins(value, enc_hook=str) if name in source.options.keep else scrubbed(name, value, name)
+        for name, value in extra.items()
+        if name in source.options.keep or not _is_secret(name)
+    }
+    return {name: value for name, value in found.items() if value is not _GONE}
+
+
+def possible_counts(extra: dict[str, Any], path: str = "") -> Iterator[str]:
+    """Whole numbers under a name that could mean the answer's length, spelled as `--tokens-column` takes them."""
+    for name, value in extra.items():
+        where = f"{path}{name}"[:_MAX_CHARS]
+        if isinstance(inner := values.embedded(value), dict):
+            yield from possible_counts(inner, f"{where}.")
+        elif str(value).removesuffix(".0").isdecimal() and _COUNT.search(where) and not _OTHER_COUNT.search(where):
+            yield where
