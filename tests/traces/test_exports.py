@@ -228,7 +228,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 class Backend(BaseHTTPRequestHandler):
     def do_POST(self):
         asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        reply = {"choices": [{"index": 0, "message": {"role": "assistant", "content": "MARKER"}, "finish_reason": "length"}],
+        reply = {"choices": [{"message": {"role": "assistant", "content": "MARKER"}, "finish_reason": "length"}],
                  "usage": {"prompt_tokens": 9, "completion_tokens": asked["max_tokens"], "total_tokens": 99}}
         self.send_response(200 if asked["max_tokens"] > 1 else 429)
         self.send_header("Content-Type", "application/json")

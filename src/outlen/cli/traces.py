@@ -108,8 +108,8 @@ def import_(
 ) -> None:
     """Turn the logs that you already have into traces.
 
-    Reads CSV, TSV, JSON, JSONL and Parquet, gzipped or not; ShareGPT; OpenAI chat and batch files; exports of Open WebUI,
-    ChatGPT, Langfuse, MLflow and GuideLLM; LiteLLM logs; and OpenTelemetry and OpenInference spans.
+    Reads CSV, TSV, JSON, JSONL and Parquet, gzipped or not; ShareGPT; OpenAI chat and batch files; exports of
+    Open WebUI, ChatGPT, Langfuse, MLflow and GuideLLM; LiteLLM logs; and OpenTelemetry and OpenInference spans.
     Importing a file twice adds nothing.
 
     \b

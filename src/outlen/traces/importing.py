@@ -114,8 +114,8 @@ def import_traces(
     report = ReadReport()
     added = duplicates = moved = 0
     # A row is new when its file has more like it than the target has: twins stay, and a second import adds nothing.
-    stored: Counter[int] = Counter()
-    in_file: Counter[int] = Counter()
+    stored: dict[int, int] = {}
+    in_file: dict[int, int] = {}
 
     def incoming() -> Iterator[Trace]:
         current = None
@@ -125,10 +125,10 @@ def import_traces(
                 in_file.clear()
             yield trace
 
-    with _alone(target), tempfile.TemporaryFile(dir=target.parent) as staged:
+    with _alone(target), tempfile.TemporaryFile(buffering=2**20, dir=target.parent) as staged:
         existing = [file for file in ([out] if out else store.domain_files(domain or GENERAL)) if file.exists()]
         with suppress(Unusable):
-            stored.update(_fingerprints(trace)[0] for trace in read_traces(existing))
+            stored = dict(Counter(_fingerprints(trace)[0] for trace in read_traces(existing)))
         repeats, sizes = Repeats(), [0]  # of the batches to append, each of whole records
         for trace in matching(incoming(), None, where, report, options):
             key, earlier = _fingerprints(trace)

@@ -234,7 +234,7 @@ class _Reader:
                     row["clipped"] = True
                 is_own = row.keys().isdisjoint(self.options.columns.values())
                 yield from ((place, found) for found in ([_own(row)] if is_own else self._row(row, source, place)))
-            elif (plan := self.plan(tuple(row))).is_flat and not plan.missing:
+            elif (plan := self.plan(tuple(row))).is_flat:
                 for found in logs.exchanges(row, plan, self.need_lengths):
                     yield place, found
             elif otel.is_otel(row):

@@ -1,5 +1,6 @@
 """The trace record: one request and the length of its answer."""
 
+import functools
 import hashlib
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -106,8 +107,13 @@ _FIELDS = frozenset(FIELDS)
 def to_dict(trace: Trace) -> dict[str, Any]:
     """The JSON object of a trace, without the fields that are unknown."""
     known = msgspec.to_builtins(msgspec.structs.replace(trace, extra=None) if trace.extra else trace)
-    leading = {name: known[name] for name in _LEADING if name in known}
-    return {"format_version": FORMAT_VERSION, **leading, "status": trace.status, **known, **(trace.extra or {})}
+    known["status"] = trace.status
+    return {**_ordered(tuple(known)), **known, **(trace.extra or {})}
+
+
+@functools.lru_cache(1024)
+def _ordered(names: tuple[str, ...]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION} | {name: None for name in FIELDS if name in names}
 
 
 def from_dict(row: Mapping[str, Any]) -> Trace:

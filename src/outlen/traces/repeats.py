@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from outlen.common.jsontext import dumps
+from outlen.traces.record import Trace
 
 SHARING_VERSION = 2
 """The `format_version` of a row with `REFERENCES`."""
@@ -21,6 +22,11 @@ _NAMES = 8
 _SHARED = ("prompt", "system", "tool_names")
 
 Text = str | tuple[str, ...]
+
+
+def is_long(trace: Trace) -> bool:
+    """A quick test: False means that nothing in it is worth sharing."""
+    return len(trace.prompt) > 3 * _END or trace.system is not None or trace.tool_names is not None
 
 
 def _long_texts(row: dict[str, Any]) -> list[tuple[str, Text]]:

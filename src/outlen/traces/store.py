@@ -13,7 +13,7 @@ from outlen.common.home import domain_dir, private_dir
 from outlen.common.jsontext import dumps
 from outlen.errors import UsageError
 from outlen.traces.record import Trace, to_dict
-from outlen.traces.repeats import Repeats
+from outlen.traces.repeats import Repeats, is_long
 
 _APPEND = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 
@@ -72,7 +72,9 @@ def _row(trace: Trace) -> dict[str, Any]:
 
 def encode(trace: Trace, repeats: Repeats | None = None, offset: int = 0) -> bytes:
     """A line that stands alone; or, with `repeats`, one that goes at `offset` among the lines that it has seen."""
-    return repeats.line(_row(trace), offset) if repeats else dumps(_row(trace)) + b"\n"
+    if not is_long(trace):
+        return dumps(to_dict(trace)) + b"\n"
+    return (repeats or Repeats()).line(_row(trace), offset)
 
 
 def append(path: Path, lines: bytes | Callable[[IO[bytes], int], bytes]) -> None:

@@ -26,6 +26,7 @@ _STATUSES = {
     "false": "error",
 }
 _FAILURE = re.compile(r"(?<!no.)(?:err|fail|rate.?limit|time.{0,2}out|denied|refused|reject|exception|unavailable)")
+_REMEMBERED = 10_000
 _ERROR_CHARS = 300  # some servers quote the whole request
 
 
@@ -77,7 +78,7 @@ def _samples(value: Any, locale: Locale) -> tuple[int, ...]:
 
 
 def _time(value: Any, locale: Locale) -> str:
-    return values.moment(value, locale).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return values.moment(value, locale).isoformat("T", "milliseconds")[:-6] + "Z"
 
 
 def _names(value: Any, _: Locale) -> tuple[str, ...]:
@@ -137,13 +138,20 @@ def checked(exchange: Exchange, source: Origin, place: int, names: tuple[str, ..
     for name, value in exchange.items():
         if name not in _PARSERS or (names and name not in names):
             continue
-        if isinstance(value, str) and (name in _VERBATIM if is_ours else name == "model_asked"):
-            fields[name] = value
-            continue
+        seen = None
+        if type(value) is str:
+            if name in _VERBATIM if is_ours else name == "model_asked":
+                fields[name] = value
+                continue
+            if value in (seen := source.parsed[name]):
+                fields[name] = seen[value]
+                continue
         if values.is_blank(value):
             continue
         try:
             fields[name] = _PARSERS[name](value, source.locale)
+            if seen is not None and len(seen) < _REMEMBERED and len(value) < 100:
+                seen[value] = fields[name]
         except values.Ambiguous:
             if not name.endswith(("_ms", "_s")):
                 raise OutlenError(
@@ -179,8 +187,8 @@ def to_trace(exchange: Exchange, source: Origin, place: int, counter: TokenCount
         fields["kind"] = kind_of(fields["prompt"], fields.get("system"))
     if fields.get("error") and fields.get("status", "ok") == "ok" and not is_ours:
         fields["status"] = "error"
-    if (seconds := fields.pop("latency_s", None)) is not None:
-        fields.setdefault("latency_ms", seconds)
+    if "latency_s" in fields:
+        fields.setdefault("latency_ms", fields.pop("latency_s"))
     total = fields.pop("total_tokens", None)
     if "output_tokens" not in fields and not is_ours and fields.get("status") != "error":
         answer = exchange.get("answer")

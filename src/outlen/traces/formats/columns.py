@@ -49,6 +49,13 @@ _COUNT = re.compile(
     rf"(?:usage|llm|total|actual|n|num|numberof)*(?:{_SIDE}(?:num)?tokens?|tokens?(?:count)?{_SIDE})(?:count|used|len|length)?"
 )
 _NESTING = frozenset({"messages", "request", "answer", "usage", "tools"})
+OPTIONS = frozenset({"options", "reasoning_effort", "chat_template_kwargs", "response_format", "tool_choice"})
+# A row with one of these may be a span, a chat, a reply or the like, which have readers of their own.
+_SHAPED = OPTIONS | {
+    *("input", "choices", "eval_count", "call_type", "custom_id", "chat", "history", "mapping", "observations"),
+    *("requests", "benchmarks", "attributes", "spans", "data", "resourceSpans", "scopeSpans", "context.span_id"),
+    *("span_id", "spanId", "spanID"),
+}
 _PUNCTUATION = re.compile(r"[\W_]+")
 _INDEX = re.compile(r"|unnamed\d+|index|indexlevel\d+|level0|row|rownumber|no")
 
@@ -75,7 +82,7 @@ class Plan:
     missing: tuple[str, ...]  # names that the user gave and the row lacks
     chosen: Mapping[str, str]  # what the user named
     count_source: str | None
-    is_flat: bool  # whether every column is a field as it stands, as in most tables
+    is_flat: bool  # whether the names alone show a plain table, as most are
 
     @property
     def has_prompt(self) -> bool:
@@ -113,9 +120,8 @@ def plan(names: Iterable[str], chosen: Mapping[str, str]) -> Plan:
     # A column that lost to a better one must not come back as an extra under a field's own name.
     extras = (name for name, key in spelled.items() if name not in taken and not _INDEX.fullmatch(key))
     kept = tuple(name for name in extras if name not in NAMES)
-    return Plan(
-        fields, paths, kept, tuple(missing), chosen, count_source, not (paths or kept or _NESTING & fields.keys())
-    )
+    is_flat = "prompt" in fields and not (paths or missing or _NESTING & fields.keys() or _SHAPED & spelled.keys())
+    return Plan(fields, paths, kept, tuple(missing), chosen, count_source, is_flat)
 
 
 def check_header(file: str, names: list[str], chosen: Mapping[str, str], need_lengths: bool) -> None:

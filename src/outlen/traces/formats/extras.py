@@ -48,7 +48,7 @@ def _is_secret(name: str) -> bool:
 def is_plain(name: str, value: Any) -> bool:
     """Whether this is a number, a flag or a short label, and so is kept by its name and look alone."""
     if not isinstance(value, str):
-        return isinstance(value, int | float | None)
+        return value is None or isinstance(value, (int, float))
     if _may_hold_text(name):  # a CSV file spells its numbers and flags as text too
         return bool(re.fullmatch(r"[-+]?[0-9.,]{1,20}|true|false", value, re.IGNORECASE))
     return len(value) <= _MAX_CHARS and "\n" not in value and not value.lstrip().startswith(("[", "{"))
@@ -57,11 +57,13 @@ def is_plain(name: str, value: Any) -> bool:
 def kept(extra: dict[str, Any], exchange: Exchange, source: Origin) -> dict[str, Any]:
     """Names of what is left out go to the report. Credentials and images go without a word."""
 
-    @functools.cache
-    def private() -> list[str]:
-        turns = exchange["sent"]() if "sent" in exchange else ()
-        said = (content_text(turn.get("content")) for turn in turns if turn["role"] != "system")
-        return [text for text in (exchange.get("answer"), *said) if text]
+    if "sent" not in exchange and "answer" not in exchange and all(map(is_plain, extra, extra.values())):
+        return {name: value for name, value in extra.items() if name in source.options.keep or not _is_secret(name)}
+
+    def private() -> Iterator[str]:
+        yield exchange.get("answer") or ""
+        for turn in exchange["sent"]() if "sent" in exchange else ():
+            yield content_text(turn.get("content")) if turn["role"] != "system" else ""
 
     def scrubbed(name: str, value: Any, top: str) -> Any:
         if isinstance(value, dict):

@@ -7,7 +7,7 @@ from typing import Any
 
 from outlen.request.messages import content_text
 from outlen.traces.formats import NO_PROMPT, UNKNOWN_LAYOUT, Bad, Exchange, as_dict, chats, dicts, known, values
-from outlen.traces.formats.columns import Plan, listed
+from outlen.traces.formats.columns import OPTIONS, Plan, listed
 from outlen.traces.formats.replies import answered_fields, is_reply, reply_fields, usage_fields
 from outlen.traces.formats.tools import elapsed_ms
 
@@ -16,7 +16,6 @@ _LITELLM_NO_PROMPT = (
     "unless `turn_off_message_logging` is set"
 )
 _REPLY_PARTS = ("choices", "message", "context")
-_OPTIONS = frozenset({"options", "reasoning_effort", "chat_template_kwargs", "response_format", "tool_choice"})
 _PER_ANSWER = ("output_tokens", "answer", "finish_reason", "status", "latency_ms", "prompt_tokens")
 
 
@@ -38,18 +37,20 @@ def exchanges(row: dict[str, Any], plan: Plan, every_answer: bool) -> Iterable[E
     if plan.paths:
         found |= known(**{field: _dig(row, path) for field, path in plan.paths.items()})
     count, prompt = found.get("output_tokens"), found.get("prompt")
-    if plan.count_source and not values.is_blank(count):
+    if plan.count_source and (str(count).isdecimal() or not values.is_blank(count)):
         found.setdefault("count_source", plan.count_source)
     is_text = type(prompt) is str and prompt[0:1] not in "[{"
-    if plan.is_flat and is_text and type(count) is not list and "eval_count" not in row:
-        return (found,)
+    extra = (
+        {name: value for name in plan.extras if (value := row[name]) is not None and value != ""} if plan.extras else {}
+    )
+    if plan.is_flat and is_text and type(count) is not list and not (extra and dict in map(type, extra.values())):
+        return (found | {"extra": extra} if extra else found,)
 
     if "call_type" in row and "startTime" in row:
         try:
             return [_litellm(row, found)]
         except Bad as bad:
             return [bad]
-    extra = {name: row[name] for name in plan.extras if row[name] is not None and row[name] != ""}
     if plan.fields.get("prompt") == "instruction" and isinstance(extra.get("input"), str):  # Alpaca's layout
         found["prompt"] = f"{found.get('prompt', '')}\n\n{extra.pop('input')}"
     if "choices" in row or "eval_count" in row:
@@ -64,7 +65,7 @@ def exchanges(row: dict[str, Any], plan: Plan, every_answer: bool) -> Iterable[E
         found = known(system=row.get("instructions")) | {
             k: v for k, v in found.items() if k != "thinking" or not as_dict(v)
         }
-    if is_body or not _OPTIONS.isdisjoint(extra) or isinstance(values.embedded(found.get("tools")), list):
+    if is_body or not OPTIONS.isdisjoint(extra) or isinstance(values.embedded(found.get("tools")), list):
         found = chats.option_fields(row | known(tools=found.get("tools"))) | found
     try:
         samples = _samples(found, plan) if every_answer else [found]

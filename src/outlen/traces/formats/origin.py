@@ -1,5 +1,8 @@
 """Where rows come from, be it a file or a DataFrame: for reading their values, and for saying where a bad one is."""
 
+from collections import defaultdict
+from typing import Any
+
 from outlen.common import limits
 from outlen.errors import OutlenError
 from outlen.traces.formats.values import Locale
@@ -12,6 +15,8 @@ class Origin:
         self.name, self.options, self.report = name, options, report
         self.unit = unit  # what a place in it counts
         self.locale = Locale(options.decimal or ".")
+        # Most columns have few distinct cells, so each is parsed once: field -> text -> value.
+        self.parsed: defaultdict[str, dict[str, Any]] = defaultdict(dict)
 
     def note(self, text: str) -> None:
         self.report.note(f"{self.name}: {text}")

@@ -59,11 +59,12 @@ def table_rows(source: Source, need_lengths: bool) -> Iterator[tuple[int, Any]]:
 
 def _rows(source: Source, header: Header) -> Iterator[tuple[int, Any]]:
     names, fields, width = header.names, header.plan.fields, len(header.names)
+    blanks = [""] * width
     for number, cells, is_whole in _records(source, header):
         if isinstance(cells, Bad):
             yield number, cells
             continue
-        row, joined = dict(itertools.zip_longest(names, cells[:width], fillvalue="")), "".join(cells)
+        row, joined = dict(zip(names, cells + blanks, strict=False)), "".join(cells)
         if not joined.strip(" \t\r\n\x1a\0") or (
             names[0] in cells[0] and [c.strip(' \ufeff"') for c in cells] == names
         ):

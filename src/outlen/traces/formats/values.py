@@ -19,6 +19,7 @@ _PLAIN = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]{1,3
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([., '’])[0-9]{3}(?:\1[0-9]{3})*(?:(?!\1)[.,][0-9]+)?")
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])([0-9]{3})")
 _DATE = re.compile(r"\s*([0-9]{1,2})([./-])([0-9]{1,2})\2[0-9]")
+_ZONE = re.compile(r"(?:GMT|UTC)(?=[+-])|\(.*")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # The zones that e-mail and HTTP dates may name, in hours. Other abbreviations stand for several.
 _ZONES = {"UTC": 0, "GMT": 0, "EDT": -4, "EST": -5, "CDT": -5, "CST": -6, "MDT": -6, "MST": -7, "PDT": -7, "PST": -8}
@@ -45,6 +46,8 @@ def is_blank(value: Any) -> bool:
 def number(value: Any, decimal: str | None, unit: str = "") -> float:
     """`unit` is the column's own, as in "412 tokens". Any other is reported."""
     if isinstance(value, str) and len(value) < 50:
+        if decimal == "." and value.replace(".", "", 1).isdecimal():
+            return float(value)
         text = unicodedata.normalize("NFKC", value).strip().lower().removesuffix(unit).strip()
         if (either := _EITHER.fullmatch(text)) and decimal is None:
             raise Ambiguous
@@ -85,27 +88,24 @@ def day_first(dates: Iterable[str]) -> bool | None:
 def moment(value: Any, locale: Locale) -> datetime:
     """A time in UTC, which is also assumed where no zone is given."""
     text = value.isoformat() if isinstance(value, date) else str(value)[:80].strip()
-    order = locale.day_first
-    if numeric := _DATE.match(text):
-        order = True if numeric[2] == "." else order
-        if order is None and numeric[1].zfill(2) != numeric[3].zfill(2) and day_first([text]) is None:
-            raise ValueError("could have the day or the month first; write it as YYYY-MM-DD")
-    with suppress(ValueError, OverflowError, KeyError):
+    numeric = _DATE.match(text)
+    order = numeric and (numeric[2] == "." or locale.day_first)
+    if numeric and order is None and int(numeric[1]) != int(numeric[3]) and day_first([text]) is None:
+        raise ValueError("could have the day or the month first; write it as YYYY-MM-DD")
+    try:
         if _PLAIN.fullmatch(text) and not (len(text) == 8 and text.isdigit()):
             amount = number(text, locale.decimal or ".")
             if 36526 <= amount < 73051:  # a spreadsheet's day number, for the years 2000 to 2099
                 return _EPOCH + timedelta(milliseconds=round((amount - 25569) * 86_400_000))
-            return _EPOCH + timedelta(
-                seconds=min(amount / per for per in (1, 1e3, 1e6, 1e9) if 1e8 <= amount / per < 1e11)
-            )
+            return _EPOCH + timedelta(0, min(amount / per for per in (1, 1e3, 1e6, 1e9) if 1e8 <= amount / per < 1e11))
         try:
             found = datetime.fromisoformat(text)
-        except ValueError:
-            # dateutil reads GMT+1 as POSIX does, an hour behind; and it fills a missing year from the default.
-            text = re.sub(r"(GMT|UTC)(?=[+-])|\(.*", "", text)
-            found = parser.parse(text, default=datetime.min, dayfirst=bool(numeric and order), tzinfos=_offset)
-        if found.year > 1:
-            return found.astimezone(UTC) if found.tzinfo else found.replace(tzinfo=UTC)
+        except ValueError:  # dateutil would take GMT+1 as POSIX does, for an hour behind
+            found = parser.parse(_ZONE.sub("", text), default=datetime.min, dayfirst=bool(order), tzinfos=_offset)
+        if found.year > 1:  # or else the text has none
+            return found.astimezone(UTC) if found.tzinfo else datetime.combine(found, found.time(), UTC)
+    except (ValueError, OverflowError, KeyError):
+        pass
     raise ValueError("is not a date")
 
 
