@@ -32,31 +32,37 @@ from outlen.simulation.queueing import waits
 from outlen.traces.read import read_traces
 
 OUTLEN = (sys.executable, "-m", "outlen")
-SETUPS = {  # replicas, slots, LLMs, clients, whether replies carry timings
-    "one slot": (1, 1, 1, 1, True),
-    "2 replicas of 2 slots": (2, 2, 1, 1, True),
-    "2 LLMs, 3 clients": (1, 1, 2, 3, True),
-    "2 slots, no timings": (1, 2, 1, 1, False),
+SETUPS = {  # replicas, slots, LLMs, clients, load on each slot of each LLM, and the mock's options
+    "one slot": (1, 1, 1, 1, 0.95, {}),
+    "2 replicas of 2 slots": (2, 2, 1, 1, 0.95, {}),
+    "2 LLMs, 3 clients": (1, 1, 2, 3, 0.95, {}),
+    "2 slots, no timings": (1, 2, 1, 1, 0.95, {"timings": False}),
+    "2 LLMs that swap": (1, 1, 2, 1, 0.3, {"swap_s": 0.3}),  # which the estimate cannot see
 }
 
 
 @asynccontextmanager
-async def mock(slots, timings=True):
-    """An Ollama with two LLMs loaded. A request's options say how many tokens it gets, and how long that takes."""
-    free = defaultdict(lambda: asyncio.Semaphore(slots))
+async def mock(slots, timings=True, swap_s=0.0):
+    """An Ollama with room for two LLMs, or one if it swaps. A request's options give its tokens and its seconds."""
+    free, loaded = defaultdict(lambda: asyncio.Semaphore(slots)), ["llm0"] if swap_s else ["llm0", "llm1"]
 
     async def chat(request):
         body, began = await request.json(), time.monotonic()
-        async with free[body["model"]]:
+        async with free["all" if swap_s else body["model"]]:
+            load_s = swap_s * (body["model"] not in loaded)
+            if load_s:
+                await asyncio.sleep(load_s)
+                loaded[:] = [body["model"]]
             started = time.monotonic()
             await asyncio.sleep(body["options"]["seconds"])
         reply = {"model": body["model"], "message": {"content": "x"}, "done": True, "done_reason": "stop"}
         times = {"total_duration": time.monotonic() - began, "eval_duration": time.monotonic() - started}
+        times["load_duration"] = load_s
         reply |= {name: int(seconds * 1e9) for name, seconds in times.items() if timings}
         return web.json_response(reply | {"eval_count": body["options"]["tokens"]})
 
     async def about(request):
-        return web.json_response({"version": "0", "models": [{"name": "llm0"}, {"name": "llm1"}]})
+        return web.json_response({"version": "0", "models": [{"name": name} for name in loaded]})
 
     app = web.Application()
     app.add_routes([web.post("/api/chat", chat), web.get("/api/version", about), web.get("/api/ps", about)])
@@ -94,7 +100,7 @@ async def ask(session, url, prompt, tokens, seconds, after=0.0, llm=0, client=0)
     return time.monotonic() - began - seconds
 
 
-def requests(seed, duration_s, servers, llms, clients, load=0.95, mean_s=0.25):
+def requests(seed, duration_s, servers, llms, clients, load, mean_s=0.25):
     rng, sample = np.random.default_rng(seed), list(read_traces(bundled("datasets") / "recipes" / "traces.jsonl"))
     count = int(duration_s * servers * llms * load / mean_s)
     rows = [sample[at] for at in rng.integers(0, len(sample), count)]
@@ -107,8 +113,8 @@ def requests(seed, duration_s, servers, llms, clients, load=0.95, mean_s=0.25):
 
 async def truth(args, folder):
     rows = []
-    for name, (replicas, slots, llms, clients, timings) in SETUPS.items():
-        sent = requests(args.seed, args.seconds, replicas * slots, llms, clients)
+    for name, (replicas, slots, llms, clients, load, options) in SETUPS.items():
+        sent = requests(args.seed, args.seconds, replicas * slots, llms, clients, load)
         serve = ["serve", "--model", "recipes", "--slots", slots]
         commands = {"serve": [*serve, "--record"], "shadow": [*serve, "--shadow", "--record"]}
         commands |= {"recorded": ["collect-traces", "--out"]} if replicas == 1 else {}
@@ -116,7 +122,7 @@ async def truth(args, folder):
         async with AsyncExitStack() as stack:
             urls = []
             for mode, command in commands.items():
-                backends = [await stack.enter_async_context(mock(slots, timings)) for _ in range(replicas)]
+                backends = [await stack.enter_async_context(mock(slots, **options)) for _ in range(replicas)]
                 urls.append(await stack.enter_async_context(proxy(*command, files[mode], "--backend", *backends)))
             session = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)))
             seen = await asyncio.gather(*(ask(session, url, *each) for url in urls for each in sent))
@@ -177,7 +183,7 @@ async def page(args, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=("truth", "scale", "page"))
-    parser.add_argument("--seconds", type=float, default=30, help="of arrivals, for each setup")
+    parser.add_argument("--seconds", type=float, default=25, help="of arrivals, for each setup")
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a new folder to leave the traces in")

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from unittest.mock import Mock
 
 import pytest
 
@@ -15,7 +16,8 @@ MARKUP = "<img src=x onerror=alert(1)>{{7*7}}"
 def live(day, shadow=False, **now):
     replicas = (ReplicaView("http://127.0.0.1:1", True, "ollama", 0, 1, ()),)
     fields = {"replicas": replicas, "waiting": (), "running": (), "speeds": {}} | now
-    page = status.Status(lambda: Snapshot(model="toy:1", variant="text", shadow=shadow, **fields), lambda: "toy:1")
+    predicting = Mock(**{"model.found.ref": "toy:1", "learning.return_value": None})
+    page = status.Status(lambda: Snapshot(model="toy:1", variant="text", shadow=shadow, **fields), predicting)
     for n, wait in enumerate(day.in_order if shadow else day.reordered):
         tokens = int(day.tokens[n])
         view = RequestView("writer" if tokens > 1000 else "asker", "normal", "m", tokens, None, wait, tokens / RATE, 0)
@@ -67,8 +69,9 @@ def test_viewers_share_one_rendering_off_the_event_loop(monkeypatch):
 
 
 def test_the_page_is_guarded_and_holds_no_prompt():
-    with Backend() as backend, Running("serve", "--backend", backend.url) as proxy:
-        assert b"No request has finished yet" in proxy.get("/outlen").body
+    with Backend() as backend, Running("serve", "--backend", backend.url, "--domain", "chat", "--learn") as proxy:
+        first = proxy.get("/outlen").body
+        assert b"No request has finished yet" in first and b"Learning the domain <code>chat</code>" in first
         assert proxy.get("/outlen/", {"Host": "evil.example"}).status == 403
         pending = proxy.send("/api/chat", chat("a secret"), {"Authorization": "Bearer sk-secret"})
         seen = backend.next()
@@ -76,6 +79,7 @@ def test_the_page_is_guarded_and_holds_no_prompt():
         seen.finish()
         pending.answer()
         after = until(lambda: b"The last 1 request " in (page := proxy.get("/outlen/")).body and page)
+        until(lambda: b"The next refresh is due in" in proxy.get("/outlen/").body, "the learner's state")
         assert b"secret" not in during.body + after.body
         policy = after.headers["Content-Security-Policy"]
         assert policy.startswith("default-src 'none'") and "unsafe" not in policy

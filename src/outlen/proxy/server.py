@@ -24,7 +24,7 @@ def serve(options: ServeOptions, notices: Notices) -> Served:
 
         def make_gate(pool: Pool) -> Gate:
             scheduler = Scheduler(pool, predicting, options, notices, recorder)
-            status = Status(scheduler.snapshot, lambda: predicting.model.found.ref)
+            status = Status(scheduler.snapshot, predicting)
             scheduler.on_finished.append(status.add)
             scheduler.routes |= {("GET", path): status.page for path in PATHS}
             scheduler.routes[prediction_route.ROUTE] = partial(prediction_route.answer, predicting)

@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 from aiohttp import web
 
+from outlen.proxy.learning import LearningStatus
+from outlen.proxy.predicting import Predicting
 from outlen.proxy.snapshot import Finished, Snapshot
 from outlen.proxy.status_page import HEADERS, render_status
 from outlen.simulation.observed import Accuracy, Comparison, accuracy, compare
@@ -20,8 +22,8 @@ _REST = 20  # a page is served again for this many times as long as it took, so 
 
 
 class Status:
-    def __init__(self, snapshot: Callable[[], Snapshot], predictor: Callable[[], str]) -> None:
-        self._snapshot, self._predictor = snapshot, predictor
+    def __init__(self, snapshot: Callable[[], Snapshot], predicting: Predicting) -> None:
+        self._snapshot, self._predicting = snapshot, predicting
         self._visits: deque[Visit] = deque(maxlen=WINDOW)
         self._page: asyncio.Task[bytes] | None = None
         self._fresh_until = 0.0
@@ -42,18 +44,19 @@ class Status:
                 llm=llm_label(request.llm),
                 client=label(request.client),
                 priority=request.priority,
-                predictor=self._predictor(),
+                predictor=self._predicting.model.found.ref,
             )
         )
 
     async def page(self, request: web.BaseRequest) -> web.Response:
         if self._page is None or (self._page.done() and time.monotonic() >= self._fresh_until):
-            self._page = asyncio.create_task(asyncio.to_thread(self._render, self._snapshot(), list(self._visits)))
+            state = self._snapshot(), self._predicting.learning(), list(self._visits)
+            self._page = asyncio.create_task(asyncio.to_thread(self._render, *state))
         # Viewers share the work, so one who leaves must not cancel it.
         body = await asyncio.shield(self._page)
         return web.Response(body=body, content_type="text/html", charset="utf-8", headers=HEADERS)
 
-    def _render(self, snapshot: Snapshot, visits: list[Visit]) -> bytes:
+    def _render(self, snapshot: Snapshot, learning: LearningStatus | None, visits: list[Visit]) -> bytes:
         began = time.thread_time()
         scored: Accuracy | None = None
         if visits:
@@ -61,6 +64,6 @@ class Status:
             scored = accuracy(rows, snapshot.model)
             if self._compared is None or self._compared[0] is not visits[-1]:
                 self._compared = visits[-1], compare(rows, "shadow" if snapshot.shadow else "serve")
-        body = render_status(snapshot, self._compared and self._compared[1], scored)
+        body = render_status(snapshot, self._compared and self._compared[1], scored, learning)
         self._fresh_until = time.monotonic() + _REST * (time.thread_time() - began)
         return body

@@ -2,9 +2,11 @@
 
 import base64
 import hashlib
+from dataclasses import replace
 
 import outlen
 from outlen.common.table import Table, number
+from outlen.proxy.learning import LearningStatus
 from outlen.proxy.snapshot import Snapshot
 from outlen.reporting import waits as words
 from outlen.reporting.pages import STYLE, render
@@ -49,9 +51,11 @@ HEADERS = {
 }
 
 
-def render_status(snapshot: Snapshot, waits: Comparison | None, accuracy: Accuracy | None) -> bytes:
+def render_status(
+    snapshot: Snapshot, waits: Comparison | None, accuracy: Accuracy | None, learning: LearningStatus | None
+) -> bytes:
     order = "in arrival order (--shadow)" if snapshot.shadow else "shortest first"
-    sections = [("Now", [], _now(snapshot)), ("Model", _model(snapshot, accuracy), [])]
+    sections = [("Now", [], _now(snapshot)), ("Model", [_model(snapshot, accuracy), *_learning(learning)], [])]
     if waits:
         sections.append(
             ("Waits", [f"The last {words.scope(waits)} {words.load(waits)}"], words.tables(waits, narrow=True))
@@ -116,6 +120,13 @@ def _now(snapshot: Snapshot) -> list[Table]:
     return tables if replicas else []
 
 
-def _model(snapshot: Snapshot, accuracy: Accuracy | None) -> list[str]:
+def _model(snapshot: Snapshot, accuracy: Accuracy | None) -> str:
     scores = words.accuracy(accuracy) if accuracy else f"It is scored once {FEW} answers have come."
-    return [f"Predicting with `{words.name(snapshot.model)}` ({snapshot.variant}). {scores}"]
+    return f"Predicting with `{words.name(snapshot.model)}` ({snapshot.variant}). {scores}"
+
+
+def _learning(learning: LearningStatus | None) -> list[str]:
+    if learning is None:
+        return []
+    named = replace(learning, scales={words.name(llm): scale for llm, scale in learning.scales.items()})
+    return [f"Learning the domain `{learning.domain}`.", *named.sentences()]

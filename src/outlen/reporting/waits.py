@@ -112,7 +112,7 @@ def _cause(own: Comparison) -> str:
             )
     return (
         f"The predictions do not fit this traffic: perfect ones would give {best}. "
-        "Let outlen learn it, with `outlen serve --domain D --learn`."
+        "`outlen serve --domain D --learn` fits a model to it as requests come in."
     )
 
 
