@@ -263,19 +263,10 @@ static inline int ol_load_trees(ol_cursor *c, outlen_model *m) {
 
 static inline void ol_read_empty(outlen_model *m);
 
-static inline const char *outlen_load(outlen_model *m, const void *file, size_t size) {
-    const unsigned char *bytes = (const unsigned char *)file;
-    uint32_t header[2];
+static inline const char *ol_load_arrays(outlen_model *m, const unsigned char *arrays, size_t size) {
+    ol_cursor c = {arrays, size, 0, 0, 0};
     const uint32_t *texts;
-    ol_cursor c = {NULL, 0, 0, 0, 0};
     memset(m, 0, sizeof *m);
-    if (size < 16 || memcmp(bytes, "OUTLENW", 8)) return "it is not an outlen weights file";
-    if ((uintptr_t)file % 8) return "its bytes are not aligned to 8 in memory";
-    memcpy(header, bytes + 8, sizeof header);
-    if (header[0] != OL_FORMAT) return "its format is newer than this outlen.h, or this machine is big-endian";
-    c.at = bytes + 16, c.left = size - 16;
-    if (header[1] != ol_crc32(c.at, c.left)) return "it is damaged: its checksum is wrong";
-
     m->codes = (const int16_t *)ol_array(&c, sizeof(int16_t), 256, 256);
     texts = ol_indices(&c, 1, OL_MOST_TEXTS + 1);
     if (c.failed || !(m->texts = *texts)) return "its tokenizer is damaged";
@@ -304,6 +295,17 @@ static inline const char *outlen_load(outlen_model *m, const void *file, size_t 
     if (c.failed || c.left || m->hidden > OL_MOST_HIDDEN) return "its calibration is damaged";
     ol_read_empty(m);
     return NULL;
+}
+
+static inline const char *outlen_load(outlen_model *m, const void *file, size_t size) {
+    const unsigned char *bytes = (const unsigned char *)file;
+    uint32_t header[2];
+    if (size < 16 || memcmp(bytes, "OUTLENW", 8)) return "it is not an outlen weights file";
+    if ((uintptr_t)file % 8) return "its bytes are not aligned to 8 in memory";
+    memcpy(header, bytes + 8, sizeof header);
+    if (header[0] != OL_FORMAT) return "its format is newer than this outlen.h, or this machine is big-endian";
+    if (header[1] != ol_crc32(bytes + 16, size - 16)) return "it is damaged: its checksum is wrong";
+    return ol_load_arrays(m, bytes + 16, size - 16);
 }
 
 /* ---- From a text to raw features ----

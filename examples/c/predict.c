@@ -1,91 +1,65 @@
-/* Predict an answer's length from C:  ./predict lexical19.onnx "Plan a week of dinners"
- * With no prompt, all of standard input is the prompt. ../README.md has the build command. */
-#define _POSIX_C_SOURCE 200112L /* for setenv */
+/* Predict an answer's length from C:  ./predict request.weights "Plan a week of dinners" llm=llama3.1:8b */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "onnxruntime_c_api.h"
-#include "outlen_lexical19.h"
+#include "outlen.h"
 
-static const OrtApi *ort;
+#define USAGE "Usage: predict WEIGHTS PROMPT [system=TEXT] [tools=NAMES] [last_tools=NAMES] [counts=N,N,...]\n" \
+              "                              [llm=NAME] [thinking=0|1] [max_tokens=N]\n"
 
-static void fail(const char *message) {
-    fprintf(stderr, "Error: %s\n", message);
-    exit(1);
+static void *read_file(const char *path, size_t *size) {
+    FILE *file = fopen(path, "rb");
+    long end = file && !fseek(file, 0, SEEK_END) ? ftell(file) : -1;
+    void *bytes = end >= 0 && !fseek(file, 0, SEEK_SET) ? malloc((size_t)end + 1) : NULL;
+    if (bytes) *size = fread(bytes, 1, (size_t)end, file);
+    if (file) fclose(file);
+    return bytes;
 }
 
-static void check(OrtStatus *status) {
-    if (status) fail(ort->GetErrorMessage(status));
+/* What follows "name=" in the argument, or NULL. */
+static char *value_of(char *argument, const char *name) {
+    const size_t size = strlen(name);
+    return !strncmp(argument, name, size) && argument[size] == '=' ? argument + size + 1 : NULL;
 }
 
-/* Safe to call from many threads on one session. */
-static void predict(OrtSession *session, const OrtMemoryInfo *memory, const char *prompt, size_t size) {
-    static const char *const labels[] = {"short", "medium", "long"};
-    static const char *const input_names[] = {"float_input"};
-    static const char *const output_names[] = {"label", "probabilities", "expected_tokens", "p90_tokens"};
-    static const int64_t shape[] = {1, OUTLEN_LEXICAL19_COUNT};
-    float features[OUTLEN_LEXICAL19_COUNT];
-    OrtValue *input, *outputs[4] = {NULL};
-    void *data[4];
+static outlen_text text(const char *string) { return (outlen_text){string, strlen(string)}; }
 
-    outlen_lexical19(prompt, size, features);
-    check(ort->CreateTensorWithDataAsOrtValue(memory, features, sizeof features, shape, 2,
-                                              ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, &input));
-    check(ort->Run(session, NULL, input_names, (const OrtValue *const *)&input, 1, output_names, 4, outputs));
-    for (int i = 0; i < 4; i++) check(ort->GetTensorMutableData(outputs[i], &data[i]));
-
-    const int64_t label = *(int64_t *)data[0];
-    const float *p = data[1];
-    if (label < 0 || label > 2) fail("This is not an outlen model: its label is not 0, 1 or 2.");
-    printf("{\"label\": \"%s\", \"probabilities\": [%.9g, %.9g, %.9g], "
-           "\"expected_tokens\": %.9g, \"p90_tokens\": %.9g}\n",
-           labels[label], p[0], p[1], p[2], *(float *)data[2], *(float *)data[3]);
-
-    for (int i = 0; i < 4; i++) ort->ReleaseValue(outputs[i]);
-    ort->ReleaseValue(input);
-}
-
-static char *read_all(FILE *file, size_t *size) {
-    char *text = NULL;
-    *size = 0;
-    for (size_t room = 4096; !feof(file); room *= 2) {
-        if (!(text = realloc(text, room))) fail("Out of memory.");
-        *size += fread(text + *size, 1, room - *size, file);
-        if (ferror(file)) fail("Cannot read standard input.");
+static int set_field(outlen_request *request, char *argument) {
+    char *value;
+    if ((value = value_of(argument, "system"))) request->system = text(value);
+    else if ((value = value_of(argument, "tools"))) request->tools = text(value);
+    else if ((value = value_of(argument, "last_tools"))) request->last_tools = text(value);
+    else if ((value = value_of(argument, "llm"))) request->llm = text(value);
+    else if ((value = value_of(argument, "thinking"))) request->thinking = atoi(value);
+    else if ((value = value_of(argument, "max_tokens"))) request->counts[OUTLEN_MAX_TOKENS] = strtof(value, NULL);
+    else if ((value = value_of(argument, "counts"))) {
+        for (int i = 0; i < OUTLEN_COUNTS; i++) request->counts[i] = strtof(value + (*value == ','), &value);
     }
-    return text;
+    return value != NULL;
 }
 
 int main(int argc, char **argv) {
-    OrtEnv *env;
-    OrtSessionOptions *options;
-    OrtSession *session;
-    OrtMemoryInfo *memory;
-    if (argc < 2) {
-        fputs("Usage: predict lexical19.onnx [PROMPT...]\n", stderr);
-        return 2;
+    static const char *const labels[] = {"short", "medium", "long"};
+    outlen_model model;
+    size_t size = 0;
+    if (argc < 3) return fputs(USAGE, stderr), 2;
+    outlen_request request = outlen_prompt(argv[2], strlen(argv[2]));
+    for (int i = 3; i < argc; i++) {
+        if (!set_field(&request, argv[i])) return fputs(USAGE, stderr), 2;
     }
 
-    setenv("ORT_DISABLE_TELEMETRY", "1", 0);
-    if (!(ort = OrtGetApiBase()->GetApi(ORT_API_VERSION))) fail("libonnxruntime is older than its header.");
-    check(ort->CreateEnv(ORT_LOGGING_LEVEL_ERROR, "outlen", &env));
-    check(ort->CreateSessionOptions(&options));
-    check(ort->SetIntraOpNumThreads(options, 1)); /* the model is too small to gain from more */
-    check(ort->CreateSession(env, argv[1], options, &session));
-    check(ort->CreateCpuMemoryInfo(OrtArenaAllocator, OrtMemTypeDefault, &memory));
-
-    for (int i = 2; i < argc; i++) predict(session, memory, argv[i], strlen(argv[i]));
-    if (argc == 2) {
-        size_t size;
-        char *prompt = read_all(stdin, &size);
-        predict(session, memory, prompt, size);
-        free(prompt);
+    void *file = read_file(argv[1], &size);
+    const char *problem = file ? outlen_load(&model, file, size) : "it cannot be read";
+    if (problem) {
+        fprintf(stderr, "Error: %s is refused: %s.\n", argv[1], problem);
+    } else {
+        const outlen_prediction said = outlen_predict(&model, &request);
+        printf("{\"label\": \"%s\", \"probabilities\": [%.9g, %.9g, %.9g], "
+               "\"expected_tokens\": %.9g, \"p90_tokens\": %.9g}\n",
+               labels[said.label], said.probabilities[0], said.probabilities[1], said.probabilities[2],
+               said.expected_tokens, said.p90_tokens);
     }
-
-    ort->ReleaseMemoryInfo(memory);
-    ort->ReleaseSession(session);
-    ort->ReleaseSessionOptions(options);
-    ort->ReleaseEnv(env);
-    return 0;
+    free(file); /* only now, since the model points into it */
+    return problem != NULL;
 }

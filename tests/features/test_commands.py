@@ -67,16 +67,13 @@ def test_bench_reports_each_text_and_size(cli):
         assert row["speedup"] == pytest.approx(row["baseline"]["p50_us"] / row["outlen"]["p50_us"])
 
 
-@pytest.mark.parametrize(("budget", "verdict"), [(0, "is exceeded in 2"), (1e12, "holds at every size")])
-def test_bench_on_own_prompts_says_whether_the_budget_holds(cli, tmp_path, monkeypatch, budget, verdict):
-    monkeypatch.setattr(bench, "BUDGET_US", budget)
+def test_bench_times_your_own_prompts(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(features, "IMPLEMENTATION", "python")
     path = tmp_path / "prompts.txt"
     path.write_text("Why?\nPlan a picnic\n")
     shown = cli("bench", "features", "--input", path, "--sizes", "100", *QUICK).out
     assert "the Python version" in shown
     assert "as given" in shown
-    assert verdict in shown
 
 
 def test_the_baseline_does_the_same_job_on_prompts_of_the_stated_size():

@@ -22,6 +22,7 @@ from outlen.inference.prediction import OUTPUTS
 from outlen.request.shape import Shape
 from outlen.traces.read import read_prompts
 from outlen.zoo.manifest import Scales
+from support.engines import native_version
 from support.toy import toy_version
 
 ESSAY = "Write a detailed essay on the history of lighthouses"
@@ -177,11 +178,32 @@ def test_the_command_prints_a_line_for_each_prompt_in_order(cli, tmp_path):
     assert cli("predict", toy).code == cli("predict", toy, "a", "--variant", "b").code == 2
 
 
-def test_the_benchmark_times_both_variants_beside_the_trees(cli):
-    result = cli("bench", "predict", "--seconds", 0.01, "--json").json
-    times = {(row["name"], row["bytes"]): row["p50_us"] for row in result["rows"]}
-    assert result["checks"][0]["measured"] == times["lexical19", 1024] / times["paper recipe, trees alone", 1024]
-    assert ("text", 1_000_000) in times
+def test_the_command_reads_whole_requests_and_names_an_unknown_llm_once(cli, tmp_path):
+    folder, path = native_version(tmp_path / "version"), tmp_path / "chats.jsonl"
+    chat = [
+        {"role": "system", "content": "You are a coding agent."},
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "Hello. " * 99, "output_tokens": 200},
+        {"role": "user", "content": ESSAY},
+        {"role": "assistant", "content": "No.", "output_tokens": 2},
+    ]
+    llms = ["mystery:7b", "Mystery-7B-AWQ", "llama3.1:8b"]
+    path.write_text("".join(json.dumps({"messages": chat, "model": llm}) + "\n" for llm in llms))
+    result = cli("predict", folder, "--input", path, "--variant", "request", "--json")
+    model = outlen.load(folder)
+    wanted = [model.predict(chat[:end], llm=llm).expected_tokens for llm in llms for end in (2, 4)]
+    assert [json.loads(line)["expected_tokens"] for line in result.out.splitlines()] == wanted
+    assert wanted[1] != model.predict(ESSAY).expected_tokens
+    assert result.err.count("knows nothing") == 1 and "mystery:7b" in result.err and "native engine" in result.err
+
+
+def test_the_benchmark_times_each_engine_beside_the_trees(cli, tmp_path):
+    result = cli("bench", "predict", native_version(tmp_path / "version"), "--seconds", 0.01, "--json").json
+    rows = {(row["name"], row["bytes"]): row for row in result["rows"]}
+    trees, ours = rows["paper recipe, trees alone", 1024], rows["request, the C call alone", 1024]
+    assert ours["share_of_trees"] == pytest.approx(ours["p50_us"] / trees["p50_us"])
+    assert {("request", 1_000_000), ("text", 1024), ("request, on ONNX Runtime", 1024)} <= set(rows)
+    assert [check["met"] for check in result["checks"]] == [True, True]
 
 
 @pytest.mark.parametrize("variant", ["text", "lexical19"])

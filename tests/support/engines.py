@@ -1,6 +1,7 @@
 """A version with weights files, made without training: general:1's words and trees, and random tables for the rest."""
 
 import functools
+import random
 
 import numpy as np
 import onnx
@@ -44,6 +45,18 @@ TERMS = [
     "?",
     ".",
 ]
+
+
+def llm_names():
+    """Names as servers spell them, and jumbles of their parts."""
+    rng = random.Random(0)
+    words = "Llama 3 8B qwen3 Q4 iq2 UD K M xxs xxxs nl 0 bf16 FP8 nvfp4 f32 fp dynamic AWQ int4 4 bit 8bit w4a16 C"
+    words += " quantized Instruct it meta gguf latest"
+    jumbles = (
+        "".join(rng.choice(["", *"--___.:/\\ ~"]) + word for word in rng.choices(words.split(), k=rng.randrange(1, 7)))
+        for _ in range(3000)
+    )
+    return ["llama3.1:8b-instruct-q4_K_M", "C:\\models\\Phi-4.gguf", "通义-7b", "x" * 300 + "-it", *jumbles]
 
 
 def _request_graph(text_graph, outputs):

@@ -11,6 +11,7 @@ from time import perf_counter_ns
 from outlen.features import extract, reference
 
 BUDGET_US = 100.0
+"""Only for `budget_us` and `within_budget` in the JSON, which released programs may read."""
 TURNS = 20
 DISTINCT = 200
 """Different prompts of each size. One prompt, repeated, would be learnt by the processor's branch predictor."""

@@ -1,6 +1,8 @@
-"""Time a prediction from a Python string, beside the paper recipe's 900 trees in the same run."""
+"""Time a prediction from Python, beside the paper recipe's 900 trees in the same run."""
 
 import gc
+import json
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter_ns
@@ -15,42 +17,79 @@ from outlen.bench.features import sized_prompts
 from outlen.bench.features_texts import built_in
 from outlen.common.classes import THRESHOLDS
 from outlen.common.home import bundled
-from outlen.inference.model import Model, onnx_session
+from outlen.inference.model import Model
+from outlen.inference.native_engine import native_engine
+from outlen.inference.onnx_engine import OnnxEngine, onnx_session
 from outlen.traces.read import read_traces
-from outlen.training.heads import classes_of
 from outlen.training.held_out import paper_recipe
 from outlen.zoo.resolve import Found
 
 KIB, MB = 1024, 1_000_000
 TREES = "paper recipe, trees alone"
-_TURNS = 25
+_COLD = ", cold caches"
+_TURNS, _BATCH = 25, 200
+_MORE_THAN_CACHES = 128 << 20
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    bytes: int
+    p50_us: float
+    p99_us: float
+    share_of_trees: float  # of their median; with cold caches, of their cold median
+
+
+@dataclass(frozen=True)
+class Check:
+    target: str
+    measured: float
+    met: bool
+
+
+@dataclass(frozen=True)
+class Timings:
+    model: str
+    variant: str
+    engine: str
+    features: str
+    rows: list[Row]
+    predictions_per_s: float  # by `predict_many`, at 1 KiB
+    checks: list[Check]
 
 
 @dataclass
 class _Case:
     name: str
     size: int
-    call: Callable[[Any], object]
+    timed: Callable[[Any], int]
     arguments: Sequence[Any]
     times: list[int] = field(default_factory=list)
 
-    def take_turn(self, seconds: float) -> None:
+    def take_turn(self, seconds: float, sweep: Callable[[], object]) -> None:
         deadline = perf_counter_ns() + seconds * 1e9
-        self.call(self.arguments[0])
+        self.timed(self.arguments[0])
         while True:
-            argument = self.arguments[len(self.times) % len(self.arguments)]
-            start = perf_counter_ns()
-            self.call(argument)
-            end = perf_counter_ns()
-            self.times.append(end - start)
-            if end >= deadline:
+            if self.name.endswith(_COLD):
+                sweep()
+            self.times.append(self.timed(self.arguments[len(self.times) % len(self.arguments)]))
+            if perf_counter_ns() >= deadline:
                 return
+
+
+def _timed(call: Callable[[Any], object]) -> Callable[[Any], int]:
+    def nanoseconds(argument: Any) -> int:
+        start = perf_counter_ns()
+        call(argument)
+        return perf_counter_ns() - start
+
+    return nanoseconds
 
 
 def _paper_trees() -> Callable[[Any], object]:
     """The recipe, fitted on the bundled prompts. It is given ready features, so only its trees are timed."""
     traces = list(read_traces([bundled("datasets") / "everyday" / "prompts.jsonl"]))
-    classes = classes_of(np.array([trace.output_tokens for trace in traces], float), THRESHOLDS)
+    classes = np.searchsorted(THRESHOLDS, [trace.output_tokens or 0 for trace in traces], side="right")
     booster = paper_recipe(features.matrix(trace.prompt for trace in traces), classes)
     graph = convert_xgboost(booster, initial_types=[("float_input", FloatTensorType([None, 19]))], target_opset=15)
     session = onnx_session(graph.SerializeToString(), "The paper recipe", fixed_shapes=True)
@@ -58,37 +97,63 @@ def _paper_trees() -> Callable[[Any], object]:
     return lambda feed: session.run(outputs, feed)
 
 
-def run(found: Found, pieces: Sequence[str] | None, seconds: float) -> dict[str, Any]:
+def agent_body(prompts: Sequence[str], seed: int) -> str:
+    """JSON with 20 messages: a system prompt, a task, and nine calls of eight tools with their results."""
+    rng = random.Random(seed)
+    names = ("read_file", "write_file", "edit_file", "list_folder", "run_command", "search", "fetch_page", "finish")
+    schema = {"type": "object", "properties": {"path": {"type": "string"}, "lines": {"type": "array"}}}
+    tools = [{"name": name, "description": rng.choice(prompts)[:150], "parameters": schema} for name in names]
+    messages: list[dict[str, Any]] = [{"role": role, "content": rng.choice(prompts)} for role in ("system", "user")]
+    for step in range(9):
+        arguments = json.dumps({"path": f"src/part_{rng.randrange(999)}.py", "lines": [1, rng.randrange(999)]})
+        call = {"id": str(step), "type": "function", "function": {"name": rng.choice(names), "arguments": arguments}}
+        messages.append({"role": "assistant", "content": rng.choice(prompts)[:60], "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": str(step), "content": rng.choice(prompts)})
+    offered = [{"type": "function", "function": tool} for tool in tools]
+    return json.dumps({"model": "qwen3:8b", "messages": messages, "tools": offered, "max_tokens": 4096, "stream": True})
+
+
+def run(found: Found, pieces: Sequence[str] | None, seconds: float) -> Timings:
     pieces = pieces or next(iter(built_in().values()))
-    prompts = {size: [data.decode() for data in sized_prompts(pieces, size)] for size in (100, KIB, MB)}
+    prompts = {size: [data.decode() for data in sized_prompts(pieces, size)] for size in (100, KIB, 16 * KIB, MB)}
     feeds = [{"float_input": features.matrix([prompt])} for prompt in prompts[KIB]]
-    lexical, text = Model(found, "lexical19"), Model(found, "text")
+    bodies = [agent_body(prompts[KIB], seed) for seed in range(50)]
+    model, trees = Model(found), _timed(_paper_trees())
+    name, spec, predict = model.variant, found.manifest.variants[model.variant], _timed(model.predict)
+    batch = _Case(f"{name}, predict_many", KIB, _timed(model.predict_many), [prompts[KIB][:_BATCH]])
     cases = [
-        _Case(TREES, KIB, _paper_trees(), feeds),
-        *(_Case("lexical19", size, lexical.predict, prompts[size]) for size in (100, KIB)),
-        *(_Case("text", size, text.predict, prompts[size]) for size in prompts),
+        _Case(TREES, KIB, trees, feeds),
+        *(_Case(name, size, predict, prompts[size]) for size in prompts),
+        # Decoded just before, as in a server, and outside the time taken.
+        _Case(f"{name}, an agent's 20 messages", len(bodies[0]), lambda text: predict(json.loads(text)), bodies),
     ]
+    checks = []
+    if spec.weights and (native := native_engine(model.read(spec.weights), spec.weights)):
+        portable = OnnxEngine(model.read(spec.file), spec, found.manifest.thresholds, spec.file)
+        cases.append(_Case(f"{name}, the C call alone", KIB, native.nanoseconds, prompts[KIB]))
+        cases.append(_Case(f"{name}, on ONNX Runtime", KIB, _timed(portable.predict), prompts[KIB]))
+        ours, theirs = ([one.predict(p).expected_tokens for p in prompts[KIB]] for one in (native, portable))
+        share = float(np.isclose(ours, theirs, rtol=1e-4).mean())
+        # Rarely, rounding puts a feature on the other side of a tree's threshold.
+        checks.append(Check("share of prompts on which the engines agree", share, share > 0.98))
+    for other in found.manifest.variants:
+        if other != name:
+            cases.append(_Case(other, KIB, _timed(Model(found, other).predict), prompts[KIB]))
+    cases += [_Case(TREES + _COLD, KIB, trees, feeds), _Case(name + _COLD, KIB, predict, prompts[KIB])]
+    same = [a == model.predict(p) for a, p in zip(model.predict_many(prompts[KIB]), prompts[KIB], strict=True)]
+    checks.append(Check("share of prompts on which predict_many agrees with predict", float(np.mean(same)), all(same)))
+
+    filler = np.ones(_MORE_THAN_CACHES, np.uint8)
     gc.collect()
     # Short turns, so that a change in the machine's speed hits every case alike.
-    for _ in range(_TURNS):
-        for case in cases:
-            case.take_turn(seconds / _TURNS / len(cases))
+    turns = min(_TURNS, 1 + int(20 * seconds))
+    for _ in range(turns):
+        for case in (*cases, batch):
+            case.take_turn(seconds / turns / (len(cases) + 1), filler.max)
 
-    p50, p99 = ({(c.name, c.size): float(np.percentile(c.times, q)) / 1000 for c in cases} for q in (50, 99))
-    trees = p50[TREES, KIB]
-    checks = [
-        ("lexical19 at 1 KiB takes at most half the trees' time", p50["lexical19", KIB] / trees, 0.5),
-        ("text at 1 KiB has a median under 100 us", p50["text", KIB], 100),
-        ("text at 1 MB takes at most 1.5 times as long as at 1 KiB", p50["text", MB] / p50["text", KIB], 1.5),
-        ("aim: text at 1 KiB has a p99 under 100 us", p99["text", KIB], 100),
-        ("aim: text at 1 KiB takes less than the trees' time", p50["text", KIB] / trees, 1),
-    ]
-    return {
-        "model": found.ref,
-        "features": features.IMPLEMENTATION,
-        "rows": [
-            {"name": name, "bytes": size, "p50_us": us, "p99_us": p99[name, size], "share_of_trees": us / trees}
-            for (name, size), us in p50.items()
-        ],
-        "checks": [{"target": target, "measured": value, "met": value <= most} for target, value, most in checks],
-    }
+    rows, medians = [], {case.name: float(np.median(case.times)) / 1000 for case in cases}
+    for case in cases:
+        p50, p99 = (np.percentile(case.times, (50, 99)) / 1000).tolist()
+        rows.append(Row(case.name, case.size, p50, p99, p50 / medians[TREES + _COLD * case.name.endswith(_COLD)]))
+    rate = len(batch.arguments[0]) * 1e9 / float(np.median(batch.times))
+    return Timings(found.ref, name, model.engine, features.IMPLEMENTATION, rows, rate, checks)

@@ -12,8 +12,9 @@ from typing import Annotated
 import typer
 
 from outlen import features
-from outlen.cli.common import Json, note, print_json
+from outlen.cli.common import Json, note, print_blocks, print_json
 from outlen.cli.traces import reads_prompts
+from outlen.common.table import Table
 from outlen.errors import OutlenError, UsageError
 from outlen.traces.read import PromptRow, ReadOptions, ReadReport, read_prompts
 
@@ -21,7 +22,6 @@ Input = Annotated[
     Path | None, typer.Option("--input", metavar="FILE", help="Prompts: text lines, CSV or JSONL. - is standard input.")
 ]
 _LARGEST = 64 * 2**20
-_COLUMNS = "{:<13}{:>8}{:>10}{:>10}{:>8}  {:>11}{:>11}{:>7}{:>10}  {}"
 
 
 def prompt_rows(path: Path, options: ReadOptions) -> Iterator[PromptRow]:
@@ -128,30 +128,19 @@ def bench_features(
         )
         return
 
+    in_use = f"In use: the C kernel ({features.IMPLEMENTATION.removeprefix('c-')} path)."
     if features.IMPLEMENTATION == "python":
-        print("In use: the Python version. For the C kernel, install a C compiler and then reinstall outlen.")
-    else:
-        print(f"In use: the C kernel ({features.IMPLEMENTATION.removeprefix('c-')} path).")
-    print(f"\n{'':<21}{'outlen':>28}  {'regular expressions':>29}")
-    print(
-        _COLUMNS.format("text", "bytes", "p50 us", "p99 us", "MB/s", "p50 us", "p99 us", "MB/s", "speed-up", "budget")
-    )
-    over = []
-    for row in measured():
-        cells = [
-            cell
-            for timing in (row.outlen, row.baseline)
-            for cell in (f"{timing.p50_us:.2f}", f"{timing.p99_us:.2f}", f"{timing.mb_per_s:.0f}")
-        ]
-        verdict = "holds" if row.within_budget else "OVER"
-        print(_COLUMNS.format(row.text, row.bytes, *cells, f"{row.speedup:.1f}x", verdict), flush=True)
-        if not row.within_budget:
-            over.append(row.bytes)
-    budget = f"The budget of {bench.BUDGET_US / 1000:g} ms at p99"
-    if over:
-        print(f"\n{budget} is exceeded in {len(over)} of these rows, the smallest at {min(over):,} bytes.")
-    else:
-        print(f"\n{budget} holds at every size.")
+        in_use = "In use: the Python version. For the C kernel, install a C compiler and then reinstall outlen."
+    header = ("text", "bytes", "p50 us", "p99 us", "MB/s", "regex p50 us", "regex p99 us", "speed-up")
+    cells = [
+        (
+            *(row.text, f"{row.bytes:,}", f"{row.outlen.p50_us:.2f}", f"{row.outlen.p99_us:.2f}"),
+            *(f"{row.outlen.mb_per_s:,.0f}", f"{row.baseline.p50_us:.2f}", f"{row.baseline.p99_us:.2f}"),
+            f"{row.speedup:.1f}x",
+        )
+        for row in measured()
+    ]
+    print_blocks([in_use], Table("", header, cells))
 
 
 def register(app: typer.Typer, bench: typer.Typer) -> None:

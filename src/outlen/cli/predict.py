@@ -5,14 +5,15 @@ from typing import Annotated
 
 import typer
 
-from outlen.cli.common import Json, ModelRef, VariantName, Zoo, note, print_json, printable
+from outlen.cli.common import Json, ModelRef, VariantName, Zoo, note, print_blocks, print_json, printable, warn
 from outlen.cli.features import Input, prompt_rows
 from outlen.cli.traces import reads_prompts
+from outlen.common.table import Table, shorten
 from outlen.errors import UsageError, needs_extra
+from outlen.request.llm_names import llm_key
 from outlen.traces.read import PromptRow, ReadOptions
 
 _ROW = "{:<7}{:>9}{:>7}  {:>6}{:>7}{:>6}  {}"
-_TIMES = "{:<34}{:>10}{:>9}{:>9}{:>16}"
 
 
 @reads_prompts
@@ -26,6 +27,7 @@ def predict(
     max_tokens: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Clamp to this. Default: each row's.")
     ] = None,
+    explain: Annotated[bool, typer.Option("--explain", help="Show the words and counts behind each one.")] = False,
     zoo: Zoo = None,
     as_json: Json = False,
     *,
@@ -33,8 +35,11 @@ def predict(
 ) -> None:
     """Predict how long the answers to prompts will be: one line for each, in input order.
 
+    A row of --input may be a whole request. A conversation gives a line for each answer that has `output_tokens`.
+
     \b
       outlen predict general "Plan a week of dinners"
+      outlen predict general "Explain tides in 50 words" --explain
       outlen predict recipes@production --input prompts.txt --json
     """
     from outlen.inference.model import load
@@ -42,22 +47,29 @@ def predict(
     if (text is None) == (path is None):
         raise UsageError('Give either a prompt or --input FILE. For example: outlen predict general "What is a roux?"')
     model = load(ref, variant, zoo)
-    note(f"Using {model.found.describe()}, {model.variant} variant.")
+    note(f"Using {model.found.describe()}, {model.variant} variant, {model.engine} engine.")
+    unknown = set()
     for count, row in enumerate(prompt_rows(path, options) if path else [PromptRow(text or "")]):
-        said = model.predict(
-            row.prompt,
-            max_tokens=max_tokens or row.max_tokens,
-            llm=llm or row.model,
-            thinking=row.thinking if thinking is None else thinking,
-        )
+        shape = row.shape
+        if (name := llm or shape.llm) and llm_key(name) not in unknown and not model.knows_llm(name):
+            unknown.add(llm_key(name))
+            note(f"{model.found.ref} knows nothing of the LLM {shorten(name, 80)!r}, and predicts for a typical one.")
+        if explain:
+            why = model.explain(shape, max_tokens=max_tokens, llm=llm, thinking=thinking)
+            if as_json:
+                fields = asdict(why)
+                print_json(fields.pop("prediction") | fields)
+            else:
+                print_blocks([""] * bool(count) + [shorten(row.prompt, 100)], *why.blocks())
+            continue
+        said = model.predict(shape, max_tokens=max_tokens, llm=llm, thinking=thinking)
         if as_json:
-            print_json(asdict(said))
+            print_json(said)
             continue
         if not count:
             print(_ROW.format("label", "expected", "p90", "short", "medium", "long", "prompt"))
-        start = " ".join(row.prompt[:200].split())
         cells = [f"{said.expected_tokens:.0f}", f"{said.p90_tokens:.0f}", *(f"{p:.0%}" for p in said.probabilities)]
-        print(_ROW.format(said.label, *cells, printable(start if len(start) <= 60 else start[:57] + "...")))
+        print(_ROW.format(said.label, *cells, printable(shorten(row.prompt, 60))))
 
 
 @reads_prompts
@@ -70,7 +82,7 @@ def bench_predict(
     *,
     options: ReadOptions,
 ) -> None:
-    """Time a prediction from a Python string, beside the paper recipe's 900 trees.
+    """Time a prediction from Python, beside the paper recipe's 900 trees.
 
     Prompts from --input are joined or cut to each size.
 
@@ -88,13 +100,20 @@ def bench_predict(
     if as_json:
         print_json(result)
         return
-    print(_TIMES.format("", "bytes", "p50 us", "p99 us", "the trees' p50"))
-    for row in result["rows"]:
-        times = (f"{row['p50_us']:.1f}", f"{row['p99_us']:.1f}", f"{row['share_of_trees']:.2f}x")
-        print(_TIMES.format(row["name"], f"{row['bytes']:,}", *times))
-    print()
-    for check in result["checks"]:
-        print(f"{'met   ' if check['met'] else 'MISSED'} {check['target']}: {check['measured']:.2f}")
+    rows = [
+        (row.name, f"{row.bytes:,}", f"{row.p50_us:.1f}", f"{row.p99_us:.1f}", f"{1 / row.share_of_trees:.1f}x")
+        for row in result.rows
+    ]
+    print_blocks(
+        Table("", ("", "bytes", "p50 us", "p99 us", "as fast as the trees"), rows),
+        [
+            f"The {result.variant} variant runs on the {result.engine} engine.",
+            f"predict_many makes {result.predictions_per_s:,.0f} predictions a second at 1 KiB, on one core.",
+        ],
+    )
+    for check in result.checks:
+        if not check.met:
+            warn(f"The {check.target} is only {check.measured:.1%}. Install outlen again, and report it if it stays.")
 
 
 def register(app: typer.Typer, bench: typer.Typer) -> None:

@@ -2,6 +2,8 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <time.h>
+
 #include "outlen.h"
 
 typedef struct {
@@ -162,6 +164,21 @@ static PyObject *predict(PyObject *object, PyObject *const *args, Py_ssize_t giv
     return result;
 }
 
+/* For `outlen bench predict`: the time of the header's own call, on a prompt that is already UTF-8. */
+static PyObject *nanoseconds(PyObject *object, PyObject *prompt) {
+    Py_ssize_t size;
+    const char *utf8 = PyUnicode_AsUTF8AndSize(prompt, &size);
+    outlen_request request;
+    volatile outlen_prediction said;
+    struct timespec start, end;
+    if (!utf8) return NULL;
+    timespec_get(&start, TIME_UTC);
+    request = outlen_prompt(utf8, (size_t)size);
+    said = outlen_predict(&((const Engine *)object)->model, &request), (void)said;
+    timespec_get(&end, TIME_UTC);
+    return PyLong_FromLongLong((long long)(end.tv_sec - start.tv_sec) * 1000000000 + (end.tv_nsec - start.tv_nsec));
+}
+
 static void dealloc(PyObject *object) {
     Engine *self = (Engine *)object;
     PyTypeObject *type = Py_TYPE(object);
@@ -199,6 +216,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) 
 static PyMethodDef methods[] = {
     {"predict", (PyCFunction)(void (*)(void))predict, METH_FASTCALL,
      "predict($self, request, scale=1.0, added=0.0, cap=None, /)\n--\n\nPredict for a str, UTF-8 bytes or a Shape."},
+    {"nanoseconds", nanoseconds, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

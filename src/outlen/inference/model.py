@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from outlen.errors import OutlenError, UsageError
+from outlen.inference.explanation import Explanation, explain
 from outlen.inference.native_engine import native_engine
 from outlen.inference.onnx_engine import OnnxEngine, onnx_session
 from outlen.inference.prediction import OUTPUTS, Prediction
+from outlen.inference.weights import decode
 from outlen.request.llm_names import llm_key
 from outlen.request.parser import as_request
 from outlen.request.record import Request
 from outlen.request.shape import Shape, shape_of
 from outlen.traces.grouping import request_key
 from outlen.traces.record import prompt_key
-from outlen.zoo.feature_sets import Readable, utf8_window
+from outlen.zoo.feature_sets import READERS, Readable, utf8_window
 from outlen.zoo.manifest import HASHES, Manifest
 from outlen.zoo.resolve import Found, resolve
 from outlen.zoo.version import check_feature_set, read_file
@@ -123,6 +125,27 @@ class Model:
                     "request body with 'messages', 'prompt' or 'input'. Drop or fill missing values first."
                 ) from error
         return predictions
+
+    def explain(
+        self,
+        request: Predictable,
+        *,
+        max_tokens: int | None = None,
+        llm: str | None = None,
+        thinking: bool | None = None,
+    ) -> Explanation:
+        """The words and counts that raised and lowered what `predict` gives. It takes some milliseconds."""
+        if not self._spec.weights:
+            others = [name for name, spec in self.manifest.variants.items() if spec.weights]
+            raise OutlenError(
+                f"The {self.variant} variant of {self.found.ref} has no weights file, which an explanation needs. "
+                + (f"Use its {' or '.join(others)} variant." if others else "Use a newer version, or train it again.")
+            )
+        if not isinstance(request, str | bytes | Shape):
+            request = shape_of(as_request(request))
+        said = self.predict(request, max_tokens=max_tokens, llm=llm, thinking=thinking)
+        feed = READERS[self._spec.feature_set].feed(request, self._spec.window)
+        return explain(decode(self.read(self._spec.weights)), feed, said)
 
     def unadjusted(self, request: Readable) -> Prediction:
         """What the ONNX file itself gives, before any scale or cap."""
