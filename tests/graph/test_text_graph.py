@@ -5,8 +5,13 @@ from hypothesis import strategies as st
 
 from outlen.graph.reader import FEATURE_NAMES, NO_WORDS, VIEWS
 from outlen.graph.tokens import term_keys
-from outlen.training.terms import read_terms, text_features
+from outlen.training.terms import read_terms
+from outlen.training.variants import TEXT
 from support.training import traffic
+
+
+def text_features(words, prompts):
+    return TEXT.features({"utf8": words}, prompts)
 
 
 def counts(prompt):
@@ -64,9 +69,9 @@ def test_training_sees_the_scores_that_the_graph_computes():
     terms = read_terms(prompts, np.arange(len(prompts)))
     weights = np.random.default_rng(0).choice([-1.0, 1.0], terms.matrix.shape[1]).astype(np.float32)
     in_graph = text_features(terms.words(weights), prompts)
-    assert in_graph[:, len(VIEWS) :] == pytest.approx(terms.shape)
+    assert in_graph[:, len(VIEWS) :] == pytest.approx(terms.shape[terms.of_example])
     assert in_graph[:, : len(VIEWS)] == pytest.approx(
-        terms.view_scores(np.ones(len(prompts), bool), weights), abs=0.2, rel=0.03
+        terms.view_scores(np.ones(len(prompts), bool), weights), abs=0.1, rel=0.03
     )
 
 

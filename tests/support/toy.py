@@ -4,7 +4,7 @@ import json
 
 from onnx import parser
 
-from outlen.zoo.manifest import FEATURE_SETS, Manifest, Tensor, Variant, Window
+from outlen.zoo.manifest import Manifest, Tensor, Variant, Window
 from outlen.zoo.version import write_version
 
 _HEADS = """
@@ -54,12 +54,8 @@ def toy_version(folder, name="toy", slope=10.0, offset=0.0, **fields):
         (folder / f"{variant}.onnx").write_bytes(graph.SerializeToString())
     (folder / "vectors.json").write_text(json.dumps({"tolerance": 1e-4, "vectors": []}))
     variants = {
-        "text": Variant(
-            "text.onnx", FEATURE_SETS["text"], (Tensor("utf8", "uint8", ("L",)),), _OUTPUTS, Window(4096, 4096)
-        ),
-        "lexical19": Variant(
-            "lexical19.onnx", FEATURE_SETS["lexical19"], (Tensor("float_input", "float32", ("N", 19)),), _OUTPUTS
-        ),
+        "text": Variant("text.onnx", "utf8/1", (Tensor("utf8", "uint8", ("L",)),), _OUTPUTS, Window(4096, 4096)),
+        "lexical19": Variant("lexical19.onnx", "lexical19/1", (Tensor("float_input", "float32", ("N", 19)),), _OUTPUTS),
     }
     defaults = {"domain": name, "created": "2026-01-01T00:00:00.000Z", "default_variant": "text"}
     write_version(folder, Manifest(name=name, variants=variants, **defaults | fields))

@@ -65,24 +65,24 @@ def test_trees_survive_export_even_on_their_thresholds():
     given = (features, features[:, 0] * features[:, 1], np.ones(300), TreeSettings(), 0)
     score = Forest.of_booster(fit_regressor(*given), 1)
     classes = Forest.of_booster(fit_classifier(features, (features[:, 2] > 1) * 2, *given[2:]), 3)
-    wanted, joined = np.hstack([score.predict(features), classes.predict(features)]), classes.after(score)
+    wanted, joined = np.hstack([score.predict(features), classes.predict(features)]), classes.after([score])
     for nudged in (features, np.nextafter(features, -9), np.nextafter(features, 9)):
         assert joined.predict(nudged) == pytest.approx(wanted, abs=1e-5)
     assert joined.first_target().predict(features) == pytest.approx(wanted[:, :1], abs=1e-5)
-    assert classes.after(None).first_target() is None
+    assert classes.after([]).first_target() is None
 
 
 @pytest.mark.parametrize("variant", ["text", "lexical19"])
 def test_the_score_read_back_from_a_base_orders_as_the_base_does(variant):
     model, prompts = outlen.load("general", variant), [row["prompt"] + " why?" * n for n, row in enumerate(traffic(30))]
-    scorer = export.read_scorer((model.path / f"{variant}.onnx").read_bytes())
+    ranker = export.read_ranker((model.path / f"{variant}.onnx").read_bytes())
     expected = np.array([model.predict(prompt).expected_tokens for prompt in prompts])
-    assert (np.diff(expected[np.argsort(scorer.score(scorer.features(prompts)))]) > -1e-2).all()
+    assert (np.diff(expected[np.argsort(ranker.score(ranker.features(prompts)))]) > -1e-2).all()
 
 
 def test_the_largest_word_table_fits_in_2_mb():
     general = (outlen.load("general").path / "text.onnx").read_bytes()
-    words = export.read_scorer(general).words
+    words = export.read_ranker(general).words["utf8"]
     rng = np.random.default_rng(0)
     keys = np.unique(rng.choice(words.keys, 2 * MOST_TERMS) + np.arange(2 * MOST_TERMS))
     kept = quantised(Words(keys, rng.normal(size=(len(keys), len(VIEWS))).astype(np.float32)))[0]

@@ -14,8 +14,8 @@ def tau_on(model, rows):
 
 def test_the_text_variant_learns_what_the_19_features_cannot_see(trained):
     run = trained(traffic(400))
-    model, fresh = outlen.load(run), traffic(300, seed=1)
-    assert model.variant == "text"
+    model, fresh = outlen.load(run, "text"), traffic(300, seed=1)
+    assert run.manifest.default_variant != "lexical19"
     assert tau_on(model, fresh) > 0.55 > 0.15 > tau_on(outlen.load(run, "lexical19"), fresh)
     assert [model.predict(f"{ask} barana kolipi").label for ask in ASKS] == ["short", "medium", "long"]
 
@@ -98,7 +98,7 @@ def test_adapting_keeps_what_the_base_knew_and_adds_to_it(trained):
     model = outlen.load(run)
     assert run.manifest.training["method"] == "adapt"
     assert set(run.manifest.training["cross_validation"]["text"]) == {"adapt", "rescale", "scratch", "length"}
-    assert set(run.manifest.metrics) == {"text", "lexical19", "base", "general", "prompt_length", "paper_recipe"}
+    assert set(run.manifest.metrics) == {*run.manifest.variants, "base", "general", "prompt_length", "paper_recipe"}
     assert mean_expected(model, traffic(30, 2, {"zub": 1})) > 1.3 * mean_expected(
         outlen.load(base), traffic(30, 2, {"zub": 1})
     )

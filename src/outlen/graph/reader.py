@@ -19,8 +19,6 @@ from outlen.graph.builder import Graph
 from outlen.graph.tokens import EDGE, INPUT, LEADING, term_keys, terms_of, token_keys
 from outlen.zoo.manifest import Window
 
-READER = "1"
-"""Names the tokens and features below. A model can be adapted only by code that reads text as it does."""
 WINDOW = Window(head=16384, tail=16384, words=EDGE)
 """Words are read only near the ends, but the prompt's size counts much further."""
 

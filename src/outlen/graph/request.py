@@ -7,8 +7,10 @@ A gate lets one linear score treat kinds of request apart. After a tool result, 
 """
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,25 +44,104 @@ RAW_NAMES = (
     *(f"has {name}" for name in COUNTS),
 )
 
+NAME_LISTS = ("tools", "last_tools")
+
 Sum = Mapping[str, float]
 """Weights on RAW_NAMES. The one on "" is a constant."""
+
+_LATER = {"has previous_answer_chars": 1}
+_LOOP = {"has last_results": 1}
+_CHAT = {"has previous_answer_chars": 1, "has last_results": -1}
+_ANSWERED, _ASKED = {"has earlier_answers": 1}, {"has previous_prompt_chars": 1}
+_SYSTEM = {"system prompt bytes": 2}
+# A gated size is measured from a usual one, so that a closed gate, which gives 0, stands for no evidence.
+_USUAL_PROMPT, _USUAL_ANSWER, _USUAL_STATED = math.asinh(150), math.asinh(600), math.asinh(300)
+_TWICE_ONE = 2 * math.asinh(1)
 
 
 @dataclass(frozen=True)
 class Feature:
     value: Sum
     gate: Sum = field(default_factory=lambda: {"": 1})
+    telling: bool = False  # known to matter a lot, so a little evidence may give it a large weight
 
 
-def _features() -> dict[str, Feature]:
+def _word_features() -> dict[str, Feature]:
+    """The scores of the four texts, in the order of the inputs, and then the prompt's in all."""
     views = reader.FEATURE_NAMES[: len(reader.VIEWS)]
-    found = {name: Feature({name: 1}, {"": 1, "has last_results": -0.75}) for name in views}
-    found |= {f"system {name}": Feature({f"system {name}": 1}) for name in views}
-    return found | {name: Feature({name: 1}) for name in RAW_NAMES if name not in found}
+    # The words of a text that is to be translated or labelled are about something else than the answer.
+    asks = {"": 1, "has last_results": -0.8, "cue: follows input": -0.6}
+    asks |= {"system cue: follows input": -0.6, "system cue: label": -0.5}
+    return {
+        **{name: Feature({name: 1}, asks) for name in views},
+        **{f"system {name}": Feature({f"system {name}": 1}, _SYSTEM) for name in views},
+        "tools offered": Feature({"tools offered": 1}, {"has tools": 1}),
+        "tools last called": Feature({"tools last called": 1}, _LOOP),
+        "words": Feature(dict.fromkeys(views, 1), asks),
+    }
 
 
-FEATURES = _features()
+def _text_features() -> dict[str, Feature]:
+    def plain(*names: str, telling: bool = False) -> dict[str, Feature]:
+        return {name: Feature({name: 1}, telling=telling or "state" in name) for name in names}
+
+    def either(cue: str) -> Sum:
+        return {f"cue: {cue}": 1, f"system cue: {cue}": 1}
+
+    size, stated = {"prompt bytes": 1, "": -_USUAL_PROMPT}, {"stated length": 1, "": -_USUAL_STATED}
+    return {
+        **plain(*reader.SHAPE_NAMES, *(f"cue: {cue}" for cue in CUES)),
+        **plain(*(f"system cue: {cue}" for cue in ("follows input", "summary", "label", "brief", "detail"))),
+        **plain("system prompt bytes", "system stated length", "system states a length"),
+        "has a system prompt": Feature({"": 1}, _SYSTEM),
+        "prompt bytes, to rewrite": Feature(size, either("follows input"), telling=True),
+        "prompt bytes, to summarise": Feature(size, either("summary")),
+        "prompt bytes, to label": Feature(size, either("label")),
+        "prompt bytes, with a greeting": Feature(size, {"cue: greeting": 1}),
+        "prompt bytes, with tools": Feature(size, {"has tools": 1, "has last_results": -1}),
+        "prompt bytes, later": Feature(size, _CHAT),
+        "stated length, to write": Feature(stated, {"cue: writing": 1, "states a length": 2, "": -_TWICE_ONE}),
+    }
+
+
+def _count_features() -> dict[str, Feature]:
+    def answer(name: str) -> Sum:
+        return {name: 1, "": -_USUAL_ANSWER}
+
+    def after(cue: str) -> Sum:
+        return {f"cue: {cue}": 1, **_CHAT, "": -1}
+
+    previous, mean = answer("previous_answer_chars"), {**answer("earlier_answer_chars"), "earlier_answers": -1}
+    mean[""] += math.log(2)
+    no_tools = {**_LATER, "has tools": -1}
+    plain = ("earlier_tool_calls", "tool_steps", "last_results", "tools", "max_tokens", "must_call_tool")
+    return {
+        **{name: Feature({name: 1}) for name in (*plain, "answer_format", "has tools", "has older_answer_chars")},
+        # A logged prompt has none of these, and must read the same as a request with one message.
+        **{name: Feature({name: 1}, _LATER) for name in ("context_chars", "turn", "earlier_answers")},
+        "has earlier answers": Feature(_LATER, telling=True),
+        "after a tool result": Feature(_LOOP, telling=True),
+        "last tool results": Feature(answer("last_result_chars"), _LOOP),
+        "previous answer": Feature(previous, _LATER),
+        "previous answer, without tools": Feature(previous, no_tools, telling=True),
+        "older answer": Feature(answer("older_answer_chars"), {"has older_answer_chars": 1}),
+        "previous reply": Feature(answer("previous_reply_chars"), {"has previous_reply_chars": 1}),
+        "longest answer": Feature(answer("longest_answer_chars"), {"has longest_answer_chars": 1}),
+        "mean answer": Feature(mean, _ANSWERED),
+        "mean answer, without tools": Feature(mean, {**_ANSWERED, "has tools": -1}, telling=True),
+        "previous answer over the mean": Feature(
+            {"previous_answer_chars": 1, "earlier_answer_chars": -1, "earlier_answers": 1}, _ANSWERED
+        ),
+        "previous prompt": Feature({"previous_prompt_chars": 1, "": -_USUAL_PROMPT}, _ASKED),
+        "prompt over the previous one": Feature({"prompt bytes": 1, "previous_prompt_chars": -1}, _ASKED),
+        **{f"previous answer, with cue: {cue}": Feature(previous, after(cue)) for cue in ("more", "greeting")},
+        "a follow-up to rewrite": Feature({"": 1}, {**after("follows input"), "tokens, to 60": -1, "": 2}),
+    }
+
+
+FEATURES = _word_features() | _text_features() | _count_features()
 FEATURE_NAMES = tuple(FEATURES)
+WORD_FEATURES = len(_word_features())
 
 
 @functools.cache
@@ -74,6 +155,15 @@ def mixing() -> dict[str, NDArray[np.float32]]:
                 matrix[("", *RAW_NAMES).index(name), column] = weight
         found |= {f"{part}_weights": matrix[1:], f"{part}_offsets": matrix[0]}
     return found
+
+
+def mix(raw: NDArray[np.floating[Any]]) -> tuple[NDArray[np.floating[Any]], NDArray[np.floating[Any]]]:
+    """The values and the gates, whose product is the features. `read_request` computes the same in ONNX."""
+    values, gates = (
+        np.einsum("rc,cf->rf", raw, mixing()[f"{part}_weights"]) + mixing()[f"{part}_offsets"]
+        for part in ("value", "gate")
+    )
+    return values, np.clip(gates, 0, 1)
 
 
 @functools.cache
@@ -110,7 +200,7 @@ def read_names(g: Graph, words: Words = NO_NAMES, text: str = INPUT.name) -> Rea
     tokens = g.op("Div", g.op("Shape", terms), g.ints(2))
     gains = g.op("Pow", g.op("Cast", tokens, to=TensorProto.FLOAT), g.constant([[-0.5]]))
     score = g.op("Mul", g.op("ReduceSum", g.op("Gather", table, rows)), gains, name=f"{text}_score")
-    return Reading(terms, g.op("Expand", g.constant([[1]]), tokens), gains, score, score)
+    return Reading(terms, g.op("Expand", g.constant([[1]]), tokens), gains, "", score)
 
 
 def read_request(g: Graph, words: Mapping[str, Words]) -> str:
@@ -123,7 +213,7 @@ def read_request(g: Graph, words: Mapping[str, Words]) -> str:
         read_cues(g, prompt, "prompt_cues"),
         system.features,
         read_cues(g, system, "system_cues"),
-        *(read_names(g, words[text], text).features for text in ("tools", "last_tools")),
+        *(read_names(g, words[text], text).features for text in NAME_LISTS),
         g.op("Asinh", "counts"),
         g.op("Min", "counts", g.constant(1)),
         axis=1,

@@ -19,7 +19,9 @@ def refuse_if_too_few(sufficiency: Sufficiency, unusable: int) -> None:
         raise OutlenError(sufficiency.refusal + failed * bool(unusable))
 
 
-def about_traces(traces: Sequence[Trace], sufficiency: Sufficiency, thresholds: Thresholds) -> list[str]:
+def about_traces(
+    traces: Sequence[Trace], sufficiency: Sufficiency, thresholds: Thresholds, runaways: int = 0
+) -> list[str]:
     lengths = np.array([trace.output_tokens for trace in traces])
     found = []
     if thresholds != THRESHOLDS:
@@ -29,6 +31,11 @@ def about_traces(traces: Sequence[Trace], sufficiency: Sufficiency, thresholds: 
         )
     if not sufficiency.enough:
         found.append(sufficiency.verdict)
+    if runaways:
+        found.append(
+            f"{plural(runaways, 'answer')} ran many times longer than the rest, up to {lengths.max():,} tokens, as "
+            "when an LLM loops. Training counted each as the longest ordinary answer. A token cap would stop them."
+        )
     capped = lengths[[t.censored and t.status == "ok" for t in traces] & (lengths < thresholds[1])]
     if len(capped) >= max(3, 0.02 * len(traces)):
         found.append(

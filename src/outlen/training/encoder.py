@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from outlen.errors import OutlenError, needs_extra
 from outlen.graph.tokens import term_keys
-from outlen.inference.model import onnx_session
+from outlen.inference.onnx_engine import onnx_session
 from outlen.training.arrays import Floats
 
 _DIMENSIONS = 96

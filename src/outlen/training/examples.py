@@ -1,31 +1,39 @@
-"""The training rows, arranged by prompt."""
+"""The training rows, arranged by request."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from outlen.evaluation.metrics import kendall_tau
-from outlen.traces.record import Trace, prompt_key
+from outlen.request.shape import Shape
+from outlen.traces.grouping import request_key
+from outlen.traces.record import Trace
 from outlen.training.arrays import Flags, Floats, Ints
-from outlen.training.augmentation import limited, wrapped
+from outlen.training.augmentation import AUGMENTED, augment
 from outlen.training.settings import TrainOptions
 from outlen.training.split import folds, numbered, source_folds
+
+_OUT_OF_CONTEXT = 0.01  # the weight of a prompt whose answer depended on things that a variant does not read
 
 
 @dataclass(frozen=True)
 class Examples:
-    """One example is a distinct prompt with all its answers. Every array but `of_row` has an entry for each."""
+    """One example is a distinct request with all its answers. Every array but `of_row` has an entry for each."""
 
     traces: Sequence[Trace]
     of_row: Ints
-    prompts: list[str]
+    requests: list[Shape]
     family: Ints
     weight: Floats
     fold: Ints
     scored: Flags  # False where a score would flatter: the base was trained on it, or its label is an estimate
-    atypical: Flags  # of a source that says little about how verbose an LLM usually is
-    by_source: bool = False  # each fold is a source, and tau is the mean within them
+    calibrated: Flags  # the scored ones and the augmented ones, which alone may show the shortest and longest answers
+    source: Ints | None = None  # if folds leave whole sources out; tau is then the mean within them
+
+    @property
+    def by_source(self) -> bool:
+        return self.source is not None
 
     @property
     def fold_count(self) -> int:
@@ -39,27 +47,38 @@ class Examples:
         return np.bincount(self.of_row, of_rows) / np.bincount(self.of_row)
 
     def tau(self, predicted: Floats, target: Floats) -> float:
-        if self.by_source:
-            parts = [held & self.scored for _, held in self.splits()]
-            taus = [kendall_tau(predicted[part], target[part]) for part in parts]
-            return float(np.average(taus, weights=[self.weight[part].sum() for part in parts]))
-        return kendall_tau(predicted[self.scored], target[self.scored])
+        if self.source is None:
+            return kendall_tau(predicted[self.scored], target[self.scored])
+        parts = [self.scored & (self.source == source) for source in np.unique(self.source[self.scored])]
+        taus = [kendall_tau(predicted[part], target[part]) for part in parts]
+        return float(np.average(taus, weights=[self.weight[part].sum() for part in parts]))
+
+    def for_prompts(self) -> "Examples":
+        """For a variant that reads only the prompt.
+
+        On a user's own traffic, a prompt's usual context is worth learning. On other traffic it would mislead.
+        """
+        if not self.by_source:
+            return self
+        context = [bool(r.system or r.tools or r.previous_answer_chars or r.answer_format) for r in self.requests]
+        return replace(self, weight=self.weight * np.where(context, _OUT_OF_CONTEXT, 1))
 
 
 def arrange(traces: Sequence[Trace], family: Ints, scored: Flags, settings: TrainOptions) -> Examples:
-    asked = ((wrapped, settings.wrapped_prompts), (limited, settings.limited_prompts))
-    copies = [pair for make, count in asked if count for pair in make(traces, count, settings.seed).items()]
+    copies = augment(traces, settings)
     traces = [*traces, *(copy for _, copy in copies)]
     family = np.append(family, family[[row for row, _ in copies]])
     scored = np.append(scored, np.zeros(len(copies), bool))
 
-    of_row = numbered([prompt_key(trace.prompt) for trace in traces])
+    of_row = numbered([(request_key(t), t.answer_format, t.must_call_tool, t.max_tokens) for t in traces])
     first = np.unique(of_row, return_index=True)[1]
     family, scored, sources = family[first], scored[first], [traces[row].source or "" for row in first]
     answers = np.bincount(of_row, [max(1, len(trace.samples or ())) for trace in traces])
-    # More answers make a quieter label, but they are still about one prompt.
+    # More answers make a quieter label, but they are still about one request: the weight levels off near 1.4.
     weight = answers / (0.3 + 0.7 * answers) * [settings.source_weights.get(source, 1.0) for source in sources]
-    fold = source_folds(family, scored, sources) if settings.leave_sources_out else folds(family, scored, settings.seed)
-    prompts = [traces[row].prompt for row in first]
-    atypical = np.array([source in settings.atypical_sources for source in sources], bool)
-    return Examples(traces, of_row, prompts, family, weight, fold, scored, atypical, settings.leave_sources_out)
+    by_source = settings.leave_sources_out
+    fold = source_folds(family, scored, sources) if by_source else folds(family, scored, settings.seed)
+    calibrated = scored | np.array([source == AUGMENTED for source in sources])
+    requests: list[Shape] = [traces[row] for row in first]
+    source = numbered(sources) if by_source else None
+    return Examples(traces, of_row, requests, family, weight, fold, scored, calibrated, source)

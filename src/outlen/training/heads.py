@@ -14,7 +14,19 @@ from outlen.training.arrays import Floats, Ints
 
 _LEAST_SLOPE = 0.02  # in log tokens for each standard deviation of the score; above zero, so that no order is lost
 _REACH = 6.0  # standard deviations; beyond them the outputs level off
-_RAREST = 0.05
+_RAREST = 0.05  # a class that is rarer counts as this common, or the slightest chance of it would win the label
+# The quantiles of the score at which the curves may bend, by how many examples it takes to afford them.
+_BENDS = {0: [0.5], 300: [0.25, 0.5, 0.75], 5000: [0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97]}
+_ENDS = (0.005, 0.995)  # beyond these quantiles there are too few examples to give a slope
+_BEYOND = 0.3  # the share of a slope that is carried on beyond them, since a wild score is more often wrong than right
+# Each loss is scaled to be about a log-likelihood, so that the priors below weigh the same against both.
+_POISSON_SCALE = 3  # lengths scatter by about 0.6 of their mean, and 1 / 0.6² is about 3
+_PINBALL_SCALE = 8  # the mean pinball loss at the 90th percentile is about 1/8 of a log unit
+_SMOOTHING = 0.02  # log tokens; rounds the pinball loss's corner, which L-BFGS cannot cross
+_STIFFNESS = 8  # neighbouring slopes are expected to differ by 1/8, and the classifier to move p90 by as little
+_FIRST_SLOPE = 0.2  # where the search starts; a typical result
+_DEPARTURE = 0.3  # in the class odds, how far a piece may leave the common slope, against that slope's own prior
+_LEAST_SCATTER = 0.3  # an interquartile range in log tokens; less would make a small scale flip the probabilities
 
 
 @dataclass(frozen=True)
@@ -56,13 +68,14 @@ def fit_heads(raw: Floats, lengths: Floats, weight: Floats, thresholds: Threshol
     typical = np.average(lengths, weights=weight)
 
     def poisson(predicted: Floats) -> tuple[Floats, Floats]:
-        # Its minimum is the mean, whatever the distribution. Weighted to be about a log-likelihood.
-        grown = np.exp(np.minimum(predicted, 30))
-        return 3 * (grown - lengths * predicted) / typical, 3 * (grown - lengths) / typical
+        # Its minimum is the mean, whatever the distribution.
+        grown, scale = np.exp(np.minimum(predicted, 30)), _POISSON_SCALE / typical  # a trial step must not overflow
+        return scale * (grown - lengths * predicted), scale * (grown - lengths)
 
     def pinball(predicted: Floats) -> tuple[Floats, Floats]:
-        over, smooth = predicted - logs, 0.02
-        return 8 * (smooth * np.logaddexp(0, over / smooth) - 0.9 * over), 8 * (expit(over / smooth) - 0.9)
+        over = predicted - logs
+        loss = _SMOOTHING * np.logaddexp(0, over / _SMOOTHING) - 0.9 * over
+        return _PINBALL_SCALE * loss, _PINBALL_SCALE * (expit(over / _SMOOTHING) - 0.9)
 
     # The mean depends on the score alone, so that it orders requests exactly as the score does.
     mean = np.append(_rising(basis[:, : 1 + pieces], pieces, weight, poisson, np.log(typical)), [0, 0])
@@ -70,8 +83,10 @@ def fit_heads(raw: Floats, lengths: Floats, weight: Floats, thresholds: Threshol
     shares = np.bincount(classes, weight, 3) / weight.sum()
     # A logistic distribution with the errors' interquartile range says how the odds move when lengths are scaled.
     low, high = np.quantile(logs - basis @ mean, [0.25, 0.75])
-    odds_power = round(2 * np.log(3) / max(high - low, 0.3), 3)
+    odds_power = round(2 * np.log(3) / max(high - low, _LEAST_SCATTER), 3)
     logits = _logits(basis, pieces, classes, weight)
+    # Short and long weigh the same, so that neither is ever the label while the other is likelier.
+    shares[[0, 2]] = shares[[0, 2]].mean()
     label_weights = np.round(1 / np.maximum(shares, _RAREST), 4)
     return Heads(into, offset, combine @ logits, combine @ mean, combine @ p90, label_weights, float(odds_power))
 
@@ -80,8 +95,8 @@ def _basis(raw: Floats, examples: float) -> tuple[Floats, Floats, Floats, int]:
     """The hidden layer, and the matrix that turns it into: 1, rising pieces of the score, and two margin contrasts."""
     centre, spread = float(raw[:, 0].mean()), max(float(raw[:, 0].std()), 0.02)
     z = (raw[:, 0] - centre) / spread
-    inner = np.quantile(z, [0.25, 0.5, 0.75] if examples >= 300 else [0.5])
-    low, high = np.quantile(z, [0.005, 0.995])
+    inner = np.quantile(z, _BENDS[max(least for least in _BENDS if least <= examples)])
+    low, high = np.quantile(z, _ENDS)
     knots = np.concatenate([[min(-_REACH, low - 1), low], inner, [high, max(_REACH, high + 1)]])
     pieces, contrasts = len(knots) - 1, np.array([[0, 1, -1, 0], [0, 0, -1, 1]]).T
     into = np.column_stack([np.zeros(4), np.outer([1 / spread, 0, 0, 0], np.ones(len(knots))), contrasts, -contrasts])
@@ -92,7 +107,7 @@ def _basis(raw: Floats, examples: float) -> tuple[Floats, Floats, Floats, int]:
     for piece in range(pieces):
         combine[1 + piece : 3 + piece, 1 + piece] = 1, -1
     combine[-4:, -2:] = np.vstack([np.eye(2), -np.eye(2)])
-    combine[:, [1, pieces]] *= 0.3  # beyond what was seen, extrapolate gently
+    combine[:, [1, pieces]] *= _BEYOND
     combine[0, 1:] -= (np.maximum(raw @ into + offset, 0) @ combine[:, 1:]).mean(axis=0)
     return into, offset, combine, pieces
 
@@ -102,7 +117,8 @@ def _rising(
 ) -> Floats:
     """Weights that minimise `loss`, with slopes that are positive and, without evidence, alike."""
     columns = np.eye(basis.shape[1])
-    penalised = np.vstack([8 * np.diff(columns[1 : 1 + pieces], axis=0), 8 * columns[1 + pieces :], columns[1:]])
+    penalised = np.vstack([np.diff(columns[1 : 1 + pieces], axis=0), columns[1 + pieces :]])
+    penalised = np.vstack([_STIFFNESS * penalised, columns[1:]])
 
     def objective(theta: Floats) -> tuple[float, Floats]:
         values, slopes = loss(np.einsum("rc,c->r", basis, theta))
@@ -111,7 +127,7 @@ def _rising(
         return ((weight * values).sum() + excess @ excess / 2) / weight.sum(), gradient / weight.sum()
 
     rising = [0 < at <= pieces for at in range(basis.shape[1])]
-    start = np.where(rising, 0.2, columns[0] * level)
+    start = np.where(rising, _FIRST_SLOPE, columns[0] * level)
     bounds = [(_LEAST_SLOPE if slope else None, None) for slope in rising]
     return np.asarray(minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B").x)
 
@@ -119,10 +135,11 @@ def _rising(
 def _logits(basis: Floats, pieces: int, classes: Ints, weight: Floats) -> Floats:
     """Multinomial calibration, as [basis columns, 3]."""
     # One common slope, lightly penalised, and each piece's departure from it, more heavily.
-    inputs = np.eye(basis.shape[1])[:, 1:] * 0.3
+    inputs = np.eye(basis.shape[1])[:, 1:] * _DEPARTURE
     inputs = np.column_stack([inputs, [0 < at <= pieces for at in range(basis.shape[1])]])
     # Half an imagined answer of each class keeps a missing class possible, and unlikely.
     rows = np.vstack([basis @ inputs, np.zeros((3, inputs.shape[1]))])
+    # C is the prior variance of a slope in log odds; slopes of about 0.7 a standard deviation are usual.
     fit = LogisticRegression(C=0.5, max_iter=500).fit(rows, [*classes, 0, 1, 2], [*weight, 0.5, 0.5, 0.5])
     logits = inputs @ fit.coef_.T
     logits[0] = fit.intercept_

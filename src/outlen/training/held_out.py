@@ -1,6 +1,7 @@
 """Scores on the held-out rows, beside the baselines."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,14 @@ import xgboost
 
 from outlen import features as lexical
 from outlen.common.classes import LABELS, Thresholds
-from outlen.evaluation.metrics import score, tau_interval
+from outlen.evaluation.metrics import measure, tau_interval
+from outlen.evaluation.predictions import llms_of
 from outlen.inference.model import Model
 from outlen.traces.record import Trace
 from outlen.training.arrays import Floats, Ints
 from outlen.training.heads import classes_of
+
+_MOST_ROWS = 50_000  # for the paper recipe, whose 900 trees would otherwise take longer than the model
 
 
 def paper_recipe(features: Floats, classes: Ints) -> xgboost.Booster:
@@ -23,14 +27,14 @@ def paper_recipe(features: Floats, classes: Ints) -> xgboost.Booster:
 
 def _scored(held: Sequence[Trace], family: Ints, key: Floats, thresholds: Thresholds, **more: Any) -> dict[str, Any]:
     actual, cut = [trace.output_tokens or 0 for trace in held], [trace.censored for trace in held]
-    found = score(actual, key, censored=cut, thresholds=thresholds, **more)
-    if "p90" not in more:  # the key is not in tokens
-        found |= dict.fromkeys(("mae_tokens", "median_error_tokens", "bias_tokens"))
-    return found | {"tau_interval": list(tau_interval(key, actual, family, censored=cut))}
+    found = measure(
+        actual, key, censored=cut, llms=llms_of(held), thresholds=thresholds, in_tokens="p90" in more, **more
+    )
+    return asdict(found) | {"tau_interval": list(tau_interval(key, actual, family, censored=cut))}
 
 
 def model_scores(model: Model, held: Sequence[Trace], family: Ints, thresholds: Thresholds) -> dict[str, Any]:
-    said = [model.predict(trace.prompt, llm=trace.llm, thinking=trace.wants_thinking) for trace in held]
+    said = model.predict_many(held)
     more: dict[str, Any] = {"p90": [p.p90_tokens for p in said]}
     if model.manifest.thresholds == thresholds:
         more |= {"probabilities": [p.probabilities for p in said], "labels": [LABELS.index(p.label) for p in said]}
@@ -40,6 +44,7 @@ def model_scores(model: Model, held: Sequence[Trace], family: Ints, thresholds: 
 def baseline_scores(
     training: Sequence[Trace], held: Sequence[Trace], family: Ints, thresholds: Thresholds
 ) -> dict[str, dict[str, Any]]:
+    training = training[:: 1 + len(training) // _MOST_ROWS]
     classes = classes_of(np.array([trace.output_tokens for trace in training], float), thresholds)
     paper = paper_recipe(lexical.matrix(trace.prompt for trace in training), classes)
     chances = paper.predict(xgboost.DMatrix(lexical.matrix(trace.prompt for trace in held), nthread=1))

@@ -2,13 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypedDict
 
 import numpy as np
 
 from outlen.training.choice import Candidate, CrossValidation
-from outlen.training.linear import Inputs, fit_linear
+from outlen.training.linear import USUAL_STRENGTH, fit_linear
 
-_SHARES = (0.125, 0.25, 0.5, 1.0)
+_SHARES = (0.125, 0.25, 0.5)
+
+
+class Point(TypedDict):
+    rows: int
+    tau: float
 
 
 def importance(winner: Candidate, names: Sequence[str]) -> dict[str, float]:
@@ -18,22 +24,28 @@ def importance(winner: Candidate, names: Sequence[str]) -> dict[str, float]:
     shuffled = np.tile(features, (len(names), 1, 1))
     for column in range(len(names)):
         shuffled[column, :, column] = rng.permutation(features[:, column])
-    scores = winner.scorer.score(np.vstack([features, *shuffled])).reshape(-1, len(features))
+    scores = winner.ranker.score(np.vstack([features, *shuffled])).reshape(-1, len(features))
     moves = np.abs(scores[1:] - scores[0]).mean(axis=1)
     return {name: round(float(move / max(moves.sum(), 1e-9)), 4) for name, move in zip(names, moves, strict=True)}
 
 
-def learning_curve(inputs: Inputs, validation: CrossValidation, winner: Candidate) -> list[dict[str, float]]:
-    """Cross-validated tau of the word weights, without new trees, when they are fitted on part of the prompts."""
+def learning_curve(validation: CrossValidation, winner: Candidate) -> list[Point]:
+    """Cross-validated tau of the linear part, without new trees, when it is fitted on part of the examples."""
     examples = validation.examples
     base = next((c.score for c in validation.ready if c.method == "rescale" and winner.method != "scratch"), None)
-    draw = np.random.default_rng(validation.seed).permutation(len(examples.prompts)) / len(examples.prompts)
-    points = []
+    whole = next(
+        c for c in [*validation.ready, *validation.starts] if c.method == ("scratch" if base is None else "adapt")
+    )
+    draw = np.random.default_rng(validation.seed).permutation(len(examples.requests)) / len(examples.requests)
+    rows = len(examples.traces) * (1 - 1 / examples.fold_count)
+    scores = {}
     for share in _SHARES:
-        rows = round(share * len(examples.traces) * (1 - 1 / examples.fold_count))
-        if rows >= 10:
+        if share * rows >= 10:
             part = replace(examples, weight=examples.weight * (draw < share))
-            fit = fit_linear(inputs, part, validation.target, base=base, strengths=(winner.strength or 0.6,))
-            score = fit.score + (0 if base is None else fit.trusts * base)
-            points.append({"rows": rows, "tau": round(examples.tau(score, validation.target), 4)})
-    return points
+            strengths = [whole.strength or USUAL_STRENGTH]
+            fit = fit_linear(validation.inputs, part, validation.target, base=base, strengths=strengths)
+            scores[share] = fit.score + (0 if base is None else fit.trusts * base)
+    return [
+        Point(rows=round(share * rows), tau=round(examples.tau(score, validation.target), 4))
+        for share, score in (scores | {1.0: whole.score}).items()
+    ]

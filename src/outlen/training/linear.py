@@ -4,39 +4,73 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
+from sklearn.linear_model import Ridge
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
-from outlen.graph.reader import VIEWS, Words
-from outlen.training.arrays import Floats
+from outlen.graph.reader import Words
+from outlen.training.arrays import Flags, Floats
 from outlen.training.examples import Examples
-from outlen.training.ridge import solve
 from outlen.training.terms import Terms
 
-STRENGTHS = (0.15, 0.6, 1.8)
+USUAL_STRENGTH = 0.6
+STRENGTHS = (0.15, USUAL_STRENGTH, 1.8)
 """How far word weights may stray from zero. Cross-validation picks one."""
+# Prior variances of the weights on standardised columns, as shares of the noise's variance.
 _SHAPE_VARIANCE, _TELLING_VARIANCE, _FREE = 0.006, 0.05, 10.0
 _TRUST, _TRUST_VARIANCE = 0.9, 0.02  # the prior on the share of a base's score that carries over
+_LEAST_SPREAD = 0.15  # or standardising would blow up a nearly constant column
+_TOLERANCE = 3e-4  # of the solver; a tighter one changes no tau
+_MOST_ENTRIES = 60_000_000  # in the matrix of one fit, at 8 bytes each; beyond that it is fitted on a sample
+
+
+@dataclass(frozen=True)
+class WordInput:
+    name: str  # of the graph's input
+    terms: Terms
+    gate: Floats  # each example's factor on its word scores
+    prior: float  # a factor on the prior variance of the weights
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What one variant knows about each example."""
+    """What one variant knows about each example. Its features are the word scores, and then `shape`."""
 
     shape: Floats  # [examples, columns], on a log scale
     length: int  # the column of the prompt's size
-    terms: Terms | None = None
+    words: Sequence[WordInput] = ()
     telling: Sequence[int] = ()  # other columns that are known to matter a lot
+    summed: int = 0  # if not 0, the sum of this many of the first word scores is a feature too, for the trees
+
+    @property
+    def views(self) -> int:
+        return sum(one.terms.views for one in self.words)
+
+    def features(self, views: Floats) -> Floats:
+        total = [views[:, : self.summed].sum(axis=1)] if self.summed else []
+        return np.column_stack([views, *total, self.shape]).astype(np.float32)
+
+    def weights(self, coefficients: Floats) -> Floats:
+        """On the features, given those on `shape`."""
+        return np.concatenate([np.ones(self.views), np.zeros(bool(self.summed) * 1), coefficients])
 
 
 @dataclass(frozen=True)
 class Linear:
-    words: Words | None
+    words: dict[str, Words]
     coefficients: Floats  # on the shape columns
     trust: float  # on the base's score
     strength: float
     # Out of fold, and without the base's part:
-    views: Floats  # [examples, views], with no columns for lexical19
+    views: Floats  # [examples, word scores]
     score: Floats
     trusts: Floats
+
+
+@dataclass(frozen=True)
+class _Weights:
+    words: list[Floats]  # for each WordInput
+    dense: Floats
 
 
 def fit_linear(
@@ -45,55 +79,105 @@ def fit_linear(
     target: Floats,
     *,
     base: Floats | None = None,
-    nuisance: Floats | None = None,
+    nuisance: sparse.csr_array | None = None,
     strengths: Sequence[float] = STRENGTHS,
 ) -> Linear:
-    """Fit `target`, on top of the `base` score if there is one.
+    """Fit `target` by ridge regression, on top of the `base` score if there is one.
 
     `nuisance` columns may explain part of the target, but are left out of the result.
     """
-    strengths = strengths if inputs.terms else strengths[:1]
-    dense, variance, spread = _dense(inputs, base, nuisance)
+    strengths = strengths if inputs.words else [USUAL_STRENGTH]
+    dense, variance, spread = _dense(inputs, base)
     start = np.zeros(len(target)) if base is None else base
     rest = target - _TRUST * start
     rest -= np.average(rest, weights=examples.weight)
-    masks = np.column_stack([*(fit for fit, _ in examples.splits()), np.ones(len(target))])
-    weights = np.tile(masks * examples.weight[:, None], len(strengths))
-    words, others = solve(inputs.terms, dense, variance, rest, weights, np.repeat(strengths, masks.shape[1]))
     columns = inputs.shape.shape[1]
-    # The columns were centred, so a fold's own trust must not shift its scores as a whole.
-    trusts = _TRUST + others[columns + 1] / spread[-1] if base is not None else np.zeros(weights.shape[1])
 
-    def result(first: int, strength: float) -> Linear:
-        fit, final = first + examples.fold, first + examples.fold_count
-        views = np.zeros((len(target), len(VIEWS) if inputs.terms else 0))
-        if inputs.terms:
-            for fold, (_, held) in enumerate(examples.splits()):
-                views[held] = inputs.terms.view_scores(held, words[:, first + fold])
-        score = views.sum(axis=1) + (dense[:, : columns + 1] * others[: columns + 1, fit].T).sum(axis=1)
-        coefficients = others[:columns, final] / spread[:columns]
-        # On the final model's footing: it has no intercept, and its columns are not centred.
-        score += inputs.shape.mean(axis=0) @ coefficients - others[columns, final]
-        score += (trusts[final] - trusts[fit]) * start.mean()
-        found = inputs.terms.words(words[:, final]) if inputs.terms else None
-        return Linear(found, coefficients, float(trusts[final]), strength, views, score, trusts[fit])
+    def solved(rows: Flags, strengths: Sequence[float]) -> list[_Weights]:
+        return _solve(inputs, dense, variance, nuisance, rest, examples.weight * rows, strengths)
 
-    fits = [result(at * masks.shape[1], strength) for at, strength in enumerate(strengths)]
-    return max(fits, key=lambda fit: examples.tau(fit.score + fit.trusts * start, target))
+    def trust_of(weights: _Weights) -> float:
+        return 0.0 if base is None else _TRUST + float(weights.dense[-1] / spread[-1])
+
+    def out_of_fold(fits: Sequence[_Weights]) -> tuple[Floats, Floats, Floats]:
+        views, score, trusts = np.zeros((len(target), inputs.views)), np.zeros(len(target)), np.zeros(len(target))
+        for (_, held), fit in zip(examples.splits(), fits, strict=True):
+            found = [
+                one.terms.view_scores(held, w) * one.gate[held, None]
+                for one, w in zip(inputs.words, fit.words, strict=True)
+            ]
+            views[held] = np.hstack(found) if found else 0
+            score[held] = np.einsum("rc,c->r", dense[held, : columns + 1], fit.dense[: columns + 1])
+            trusts[held] = trust_of(fit)
+        # The base's column was centred, so a fold's own trust must not shift its scores as a whole.
+        return views, score + views.sum(axis=1) - trusts * start.mean(), trusts
+
+    by_strength = zip(*(solved(fit, strengths) for fit, _ in examples.splits()), strict=True)
+    strength, (views, score, trusts) = max(
+        zip(strengths, map(out_of_fold, by_strength), strict=True),
+        key=lambda tried: examples.tau(tried[1][1] + tried[1][2] * start, target),
+    )
+    (final,) = solved(np.ones(len(target), bool), [strength])
+    coefficients = final.dense[:columns] / spread[:columns]
+    # On the final model's footing: it has no intercept, and its columns are not centred.
+    score += inputs.shape.mean(axis=0, dtype=float) @ coefficients - final.dense[columns]
+    score += trust_of(final) * start.mean()
+    words = {one.name: one.terms.words(w) for one, w in zip(inputs.words, final.words, strict=True)}
+    return Linear(words, coefficients, trust_of(final), strength, views, score, trusts)
 
 
-def _dense(inputs: Inputs, base: Floats | None, nuisance: Floats | None) -> tuple[Floats, Floats, Floats]:
-    """The standardised columns (shape, a constant, the base's score, nuisance), their priors, and the divisors."""
-    spread = np.maximum(inputs.shape.std(axis=0), 0.15)  # a floor, or a nearly constant column would be blown up
-    columns = [(inputs.shape - inputs.shape.mean(axis=0)) / spread, np.ones(len(inputs.shape))]
-    variance = [*np.full(len(spread), _SHAPE_VARIANCE), _FREE]
-    for column in (inputs.length, *inputs.telling):
-        variance[column] = _TELLING_VARIANCE
+def _dense(inputs: Inputs, base: Floats | None) -> tuple[Floats, Floats, Floats]:
+    """The standardised columns (shape, a constant, the base's score), their prior variances, and the divisors."""
+    shape = inputs.shape.astype(float)
+    spread = np.maximum(shape.std(axis=0), _LEAST_SPREAD)
+    columns = [(shape - shape.mean(axis=0)) / spread * (np.ptp(shape, axis=0) > 0), np.ones(len(shape))]
+    variance = np.append(np.full(len(spread), _SHAPE_VARIANCE), _FREE)
+    variance[[inputs.length, *inputs.telling]] = _TELLING_VARIANCE
     if base is not None:
         spread = np.append(spread, max(float(base.std()), 0.02))
         columns.append((base - base.mean()) / spread[-1])
-        variance.append(_TRUST_VARIANCE)
+        variance = np.append(variance, _TRUST_VARIANCE)
+    return np.column_stack(columns).astype(np.float32), variance, spread
+
+
+def _solve(
+    inputs: Inputs,
+    dense: Floats,
+    variance: Floats,
+    nuisance: sparse.csr_array | None,
+    target: Floats,
+    weight: Floats,
+    strengths: Sequence[float],
+) -> list[_Weights]:
+    """Ridge has one penalty for all columns, so each is first multiplied by its prior's standard deviation."""
+    entries = dense.shape[1] + sum(one.terms.entries * (one.gate > 0) for one in inputs.words)
+    share = _MOST_ENTRIES / max(float(np.sum(entries * (weight > 0))), 1)
+    rows = np.flatnonzero((weight > 0) & (np.random.default_rng(0).random(len(weight)) < share))
+    root = np.sqrt(weight[rows])
+
+    def scaled(matrix: sparse.csr_array, factors: Floats) -> sparse.csr_array:
+        matrix.data *= np.repeat(factors.astype(np.float32), np.diff(matrix.indptr))
+        matrix.eliminate_zeros()
+        return matrix
+
+    deviations = np.sqrt(variance / USUAL_STRENGTH)
+    blocks = [
+        scaled(one.terms.matrix[one.terms.of_example[rows]], root * one.gate[rows] * one.prior**0.5)
+        for one in inputs.words
+    ]
+    blocks.append(scaled(sparse.csr_array(dense[rows] * deviations.astype(np.float32)), root))
+    ends = np.cumsum([block.shape[1] for block in blocks])
     if nuisance is not None:
-        columns.append(nuisance - nuisance.mean(axis=0))
-        variance += [_FREE] * nuisance.shape[1]
-    return np.column_stack(columns), np.array(variance), spread
+        blocks.append(scaled(nuisance[rows].astype(np.float32), root * _FREE**0.5))
+    matrix = sparse.hstack(blocks, format="csr")
+    del blocks
+
+    found = []
+    # BLAS adds in another order with more threads, and training must be repeatable.
+    with threadpool_limits(1):
+        for strength in strengths:
+            ridge = Ridge(1 / strength, fit_intercept=False, copy_X=False, solver="lsqr", tol=_TOLERANCE)
+            *words, others, _ = np.split(ridge.fit(matrix, (target[rows] * root).astype(np.float32)).coef_, ends)
+            words = [w * one.prior**0.5 for one, w in zip(inputs.words, words, strict=True)]
+            found.append(_Weights(words, others * deviations))
+    return found

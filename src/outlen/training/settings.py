@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from outlen.common import notebook
 from outlen.common.classes import THRESHOLDS, Thresholds
 from outlen.common.home import check_name
+from outlen.common.table import Table
 from outlen.errors import UsageError
+from outlen.zoo import card
 from outlen.zoo.manifest import Manifest
 
 TRIALS = 20
@@ -31,6 +34,9 @@ class TrainOptions:
     encoder: str | None = None
     wrapped_prompts: int = 0
     limited_prompts: int = 0
+    augmentation: Mapping[str, int] = field(default_factory=dict)
+    thinks_by_default: Mapping[str, bool] = field(default_factory=dict)
+    word_strength: float | None = None
     leave_sources_out: bool = False
     description: str = ""
     weaknesses: tuple[str, ...] = ()
@@ -52,7 +58,7 @@ class TrainOptions:
             )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Run:
     """A trained model that has not been published. It can stand wherever a path can."""
 
@@ -62,3 +68,12 @@ class Run:
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.manifest.name}: tau {card.figure(card.tau(self.manifest))}, in {self.path}>"
+
+    def _repr_html_(self) -> str:
+        manifest = self.manifest
+        scores = Table("Scores on held-out traces", card.SCORE_HEADINGS, card.score_rows(manifest))
+        said = [f"Trained {manifest.name} on {manifest.data.train_rows:,} traces, into {self.path}.", *self.notes]
+        return notebook.html(said, scores, [f"Warning: {line}" for line in card.all_warnings(manifest)])

@@ -9,6 +9,7 @@ from outlen.errors import OutlenError
 from outlen.traces.record import Trace
 from outlen.training.arrays import Flags, Ints
 
+_FOLDS = 5
 _FEWEST_HELD_OUT = 40  # rows, as long as that is no more than a fifth
 
 
@@ -46,7 +47,7 @@ def hold_out(traces: Sequence[Trace], family: Ints, eligible: Flags, share: floa
 
 def folds(family: Ints, scored: Flags, seed: int) -> Ints:
     """A cross-validation fold for each example. Families stay whole, and every fold gets scored examples."""
-    count = 5 if len(family) < 20_000 else 3
+    count = _FOLDS if len(family) < 20_000 else 3
     present, inverse = np.unique(family, return_inverse=True)
     shuffled = np.random.default_rng(seed).permutation(len(present))
     order = shuffled[np.argsort(-np.bincount(inverse, scored)[shuffled], kind="stable")]
@@ -56,8 +57,8 @@ def folds(family: Ints, scored: Flags, seed: int) -> Ints:
 
 
 def source_folds(family: Ints, scored: Flags, sources: Sequence[str]) -> Ints:
-    """A fold for each source that has scored examples. Families with none are dealt out evenly."""
-    source = numbered(list(compress(sources, scored)))
+    """Folds of whole sources, dealt out in the order of their names. So are the families with no scored example."""
+    source = np.unique(list(compress(sources, scored)), return_inverse=True)[1] % _FOLDS
     if source.max() == 0:
         raise OutlenError("leave_sources_out needs traces of at least two sources. Set `source`, or drop the setting.")
     fold = np.arange(family.max() + 1) % (source.max() + 1)

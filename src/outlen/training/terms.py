@@ -1,7 +1,7 @@
-"""What the text graph sees in the training prompts, as a sparse matrix to fit word weights on."""
+"""What the graph sees in the training texts, as a sparse matrix to fit word weights on."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,20 +9,14 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from outlen.graph.builder import Graph
-from outlen.graph.reader import (
-    FEATURE_NAMES,
-    MOST_TERMS,
-    SHAPE_NAMES,
-    VIEWS,
-    WINDOW,
-    Words,
-    cues,
-    read,
-)
+from outlen.graph.reader import MOST_TERMS, VIEWS, WINDOW, Words, cues, read
+from outlen.graph.request import read_cues, read_names
 from outlen.graph.tokens import INPUT, term_keys
-from outlen.inference.model import onnx_session, utf8_window
-from outlen.training.arrays import Floats, Ints
+from outlen.inference.onnx_engine import onnx_session
+from outlen.training.arrays import Flags, Floats, Ints
 from outlen.training.encoder import WordVectors
+from outlen.training.split import numbered
+from outlen.zoo.feature_sets import utf8_window
 from outlen.zoo.manifest import Tensor
 
 FEWEST_PROMPTS = 3
@@ -37,31 +31,31 @@ _BATCH = 2000
 
 @dataclass(frozen=True)
 class Terms:
+    """A row is a distinct text. A column is a term, a word family or a word-vector direction, in one view.
+
+    Columns are scaled so that every weight has a prior variance of 1.
+    """
+
     keys: NDArray[np.int64]
-    matrix: sparse.csr_array  # [prompts, columns]; a column is a term, a family or a word-vector direction, in one view
-    variance: Floats  # the prior variance of each column's weight
-    view: NDArray[np.intp]  # of each column
+    views: int
+    matrix: sparse.csr_array
     members: sparse.csr_array  # [terms * views, columns]: which columns add up to a term's weight in a view
-    shape: Floats  # [prompts, len(SHAPE_NAMES)]
+    shape: Floats  # [texts, len(SHAPE_NAMES)], or no columns for a list of names
+    cues: Floats  # [texts, len(CUES)], likewise
+    of_example: Ints
+
+    @property
+    def entries(self) -> Ints:
+        """How many numbers each example's row holds."""
+        return np.asarray(np.diff(self.matrix.indptr)[self.of_example])
 
     def words(self, weights: Floats) -> Words:
-        return Words(self.keys, (self.members @ weights).reshape(-1, len(VIEWS)).astype(np.float32))
+        return Words(self.keys, (self.members @ weights).reshape(-1, self.views).astype(np.float32))
 
-    def view_scores(self, rows: NDArray[np.bool_], weights: Floats) -> Floats:
-        by_view = weights[:, None] * (self.view[:, None] == np.arange(len(VIEWS)))
-        return np.asarray(self.matrix[rows] @ by_view.astype(np.float32))
-
-
-def feed(prompt: str) -> dict[str, NDArray[np.uint8]]:
-    return {INPUT.name: np.frombuffer(utf8_window(prompt, WINDOW), np.uint8)}
-
-
-def text_features(words: Words, prompts: Iterable[str]) -> Floats:
-    """Exactly what the trees of a model with these word weights get."""
-    g = Graph()
-    output = Tensor(read(g, words).features, "float32", (1, len(FEATURE_NAMES)))
-    session = onnx_session(g.finish([INPUT], [output]), "The feature graph")
-    return np.concatenate([session.run(None, feed(prompt))[0] for prompt in prompts])
+    def view_scores(self, examples: Flags, weights: Floats) -> Floats:
+        texts, places = np.unique(self.of_example[examples], return_inverse=True)
+        by_view = weights[:, None] * np.tile(np.eye(self.views), (len(weights) // self.views, 1))
+        return np.asarray(self.matrix[texts] @ by_view.astype(np.float32))[places]
 
 
 @functools.cache
@@ -71,41 +65,53 @@ def _families() -> list[list[int]]:
     return [sorted({keys[term] for term in terms}) for terms in lists]
 
 
-def read_terms(prompts: Sequence[str], family: Ints, vectors: WordVectors | None = None) -> Terms:
+def _reader(names: bool) -> Callable[[str], list[NDArray[np.generic]]]:
+    """From a text to its terms, attention and gains; unless it is a list of names, also to its shape and cues."""
     g = Graph()
-    reading = read(g)
-    outputs = [
-        Tensor(reading.terms, "int64", ("terms",)),
-        Tensor(reading.attention, "float32", (len(VIEWS), "T")),
-        Tensor(reading.gains, "float32", (1, len(VIEWS))),
-        Tensor(reading.shape, "float32", (1, len(SHAPE_NAMES))),
-    ]
-    session = onnx_session(g.finish([INPUT], outputs), "The feature graph")
+    reading = read_names(g) if names else read(g)
+    floats = [reading.attention, reading.gains, *([] if names else [reading.shape, read_cues(g, reading, "cues")])]
+    outputs = [Tensor(name, "float32", (f"{name}_rows", f"{name}_columns")) for name in floats]
+    session = onnx_session(g.finish([INPUT], [Tensor(reading.terms, "int64", ("T",)), *outputs]), "The feature graph")
+    return lambda text: session.run(None, {INPUT.name: np.frombuffer(utf8_window(text, WINDOW), np.uint8)})
 
-    # Two passes, since keeping every prompt's tokens until the vocabulary is known would take gigabytes.
+
+def read_terms(texts: Sequence[str], family: Ints, vectors: WordVectors | None = None, names: bool = False) -> Terms:
+    """`texts` and `family` have an entry for each example. With `names`, each text is a list of names."""
+    distinct, of_example, views = list(dict.fromkeys(texts)), numbered(texts), 1 if names else len(VIEWS)
+    run = functools.lru_cache(maxsize=256)(_reader(names))
+
+    # Two passes, since keeping every text's tokens until the vocabulary is known would take gigabytes.
     vectors = vectors or WordVectors(np.zeros(0, np.int64), np.zeros((0, 0)))
-    related = np.split(np.argsort(family, kind="stable"), np.flatnonzero(np.diff(np.sort(family))) + 1)
-    found = (np.hstack([session.run([reading.terms], feed(prompts[at]))[0] for at in some]) for some in related)
-    keys, rarity = _vocabulary([np.unique(terms) for terms in found], vectors)
-    members = _members(keys, rarity > 0, vectors)
-    blocks, shapes = [], []
-    for start in range(0, len(prompts), _BATCH):
-        runs = [session.run(None, feed(prompt)) for prompt in prompts[start : start + _BATCH]]
-        blocks.append(_occurrences(runs, keys) @ members)
-        shapes += [run[3] for run in runs]
-    matrix = sparse.vstack(blocks, format="csr")
+    related = np.split(of_example[np.argsort(family, kind="stable")], np.flatnonzero(np.diff(np.sort(family))) + 1)
+    found = (np.hstack([run(distinct[at])[0] for at in set(some.tolist())]) for some in related)
+    keys, rarity = _vocabulary([np.unique(terms).astype(np.int64) for terms in found], vectors)
+    members = _members(keys, rarity > 0, vectors, views)
+    blocks, shapes, marks = [], [], []
+    for start in range(0, len(distinct), _BATCH):
+        runs = [run(text) for text in distinct[start : start + _BATCH]]
+        blocks.append(_occurrences(runs, keys, views) @ members)
+        shapes += [np.zeros((1, 0)) if names else one[3] for one in runs]
+        marks += [np.zeros((1, 0)) if names else one[4] for one in runs]
 
-    # Scale each view's prior so that it explains its share whatever the prompts' lengths are.
-    energy = sum(np.bincount(b.indices, b.data**2, matrix.shape[1]) for b in blocks) / len(prompts)
-    own = np.repeat(rarity[rarity > 0] ** 2, len(VIEWS)).reshape(-1, len(VIEWS))
-    shared = np.ones((len(_families()), len(VIEWS)))
-    directions = np.ones((vectors.vectors.shape[1], len(VIEWS)))
-    energies = np.split(np.reshape(energy, (-1, len(VIEWS))), [len(own), len(own) + len(shared)])
-    own *= _VIEW_VARIANCE / np.maximum((own * energies[0]).sum(axis=0), 1)
-    shared *= _FAMILY_VARIANCE / np.maximum(energies[1].sum(axis=0), 0.1)
-    directions *= _VECTOR_VARIANCE / np.maximum(energies[2].sum(axis=0), 0.1)
-    variance = np.vstack([own, shared, directions]).ravel()
-    return Terms(keys, matrix, variance, np.arange(len(variance)) % len(VIEWS), members, np.concatenate(shapes))
+    energy = sum(np.bincount(block.indices, block.data**2, members.shape[1]) for block in blocks) / len(distinct)
+    deviations = np.sqrt(_variances(np.reshape(energy, (-1, views)), rarity[rarity > 0])).astype(np.float32)
+    for block in (*blocks, members):
+        block.data *= deviations[block.indices]
+    matrix = sparse.vstack(blocks, format="csr")
+    return Terms(keys, views, matrix, members, np.vstack(shapes), np.vstack(marks), of_example)
+
+
+def _variances(energy: Floats, rarity: Floats) -> Floats:
+    """Each column's prior, such that a view explains its share of the score whatever the texts' lengths are."""
+    views = energy.shape[1]
+    own, shared, directions = np.split(energy, [len(rarity), len(rarity) + len(_families())])
+    rare = rarity[:, None] ** 2
+    variances = [
+        rare * _VIEW_VARIANCE[:views] / np.maximum((rare * own).sum(axis=0), 1),
+        np.ones_like(shared) * _FAMILY_VARIANCE[:views] / np.maximum(shared.sum(axis=0), 0.1),
+        np.ones_like(directions) * _VECTOR_VARIANCE[:views] / np.maximum(directions.sum(axis=0), 0.1),
+    ]
+    return np.vstack(variances).ravel()
 
 
 def _vocabulary(of_families: list[NDArray[np.int64]], vectors: WordVectors) -> tuple[NDArray[np.int64], Floats]:
@@ -119,7 +125,7 @@ def _vocabulary(of_families: list[NDArray[np.int64]], vectors: WordVectors) -> t
     return keys, rarity
 
 
-def _members(keys: NDArray[np.int64], has_own: NDArray[np.bool_], vectors: WordVectors) -> sparse.csr_array:
+def _members(keys: NDArray[np.int64], has_own: NDArray[np.bool_], vectors: WordVectors, views: int) -> sparse.csr_array:
     groups = [*np.flatnonzero(has_own)[:, None], *(np.searchsorted(keys, family) for family in _families())]
     terms = np.concatenate(groups).astype(np.int32)
     columns = np.repeat(np.arange(len(groups), dtype=np.int32), [len(group) for group in groups])
@@ -127,15 +133,15 @@ def _members(keys: NDArray[np.int64], has_own: NDArray[np.bool_], vectors: WordV
     placed = np.zeros((len(keys), vectors.vectors.shape[1]), np.float32)
     placed[np.searchsorted(keys, vectors.keys)] = vectors.vectors
     of_terms = sparse.hstack([of_terms, sparse.coo_array(placed)])
-    return sparse.kron(of_terms, sparse.eye_array(len(VIEWS), dtype=np.float32), format="csr")
+    return sparse.kron(of_terms, sparse.eye_array(views, dtype=np.float32), format="csr")
 
 
-def _occurrences(runs: list[list[NDArray[np.generic]]], keys: NDArray[np.int64]) -> sparse.csr_array:
-    """[prompts, terms * views]: the attention that each term gets."""
+def _occurrences(runs: list[list[NDArray[np.generic]]], keys: NDArray[np.int64], views: int) -> sparse.csr_array:
+    """[texts, terms * views]: the attention that each term gets."""
     terms = np.hstack([run[0].reshape(2, -1) for run in runs])
     attention = np.hstack([np.multiply(run[1], run[2].T) for run in runs])
     prompt = np.repeat(np.arange(len(runs), dtype=np.int32), [run[1].shape[1] for run in runs])
     at = np.minimum(np.searchsorted(keys, terms), len(keys) - 1)
     kind, view, token = np.nonzero((keys[at] == terms)[:, None] & (attention > 0))
-    columns = (at[kind, token] * len(VIEWS) + view).astype(np.int32)
-    return sparse.csr_array((attention[view, token], (prompt[token], columns)), (len(runs), len(keys) * len(VIEWS)))
+    columns = (at[kind, token] * views + view).astype(np.int32)
+    return sparse.csr_array((attention[view, token], (prompt[token], columns)), (len(runs), len(keys) * views))

@@ -1,6 +1,7 @@
 """XGBoost trees: fitting them, and turning them into an ONNX node."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,15 @@ from onnxmltools import convert_xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
 
 from outlen.graph.builder import OPSETS, Graph
-from outlen.inference.model import onnx_session
+from outlen.inference.onnx_engine import onnx_session
 from outlen.training.arrays import Flags, Floats, Ints
 from outlen.zoo.manifest import Tensor
 
 BUDGET = 240
-"""The most comparisons that the score's trees may make for one prediction: rounds times depth."""
+"""The most comparisons that new trees may make for one prediction from a prompt alone: rounds times depth."""
+REQUEST_BUDGET = 720
+"""The same for a whole request, whose features interact far more. A base's trees may add as many again."""
+_DEEPEST = 6
 _CLASS_ROUNDS, _CLASS_DEPTH = 10, 3
 
 # XGBoost puts a threshold exactly on a value that it saw, and runtimes differ in the last bit of a logarithm. So the
@@ -30,6 +34,11 @@ class TreeSettings:
     rate: float = 0.04
     leaf_weight: float = 10.0
     column_share: float = 0.7
+
+    def for_requests(self) -> "TreeSettings":
+        """One level deeper and with more rounds, so that one trial tunes every variant."""
+        depth = min(self.depth + 1, _DEEPEST)
+        return replace(self, depth=depth, rounds=min(self.rounds * 3 // 2, REQUEST_BUDGET // depth))
 
 
 def _matrix(features: Floats, **known: Any) -> xgboost.DMatrix:
@@ -98,19 +107,30 @@ class Forest:
     def scaled(self, factor: float) -> "Forest":
         return Forest(self.attributes | {"target_weights": [factor * w for w in self.attributes["target_weights"]]})
 
-    def after(self, score: "Forest | None") -> "Forest":
-        """One ensemble, with `score` as its first target and this one's next. Every node costs time."""
-        first = score.attributes if score else {}
-        count = max(first.get("nodes_treeids", [-1])) + 1
-        shifts = {"nodes_treeids": count, "target_treeids": count, "target_ids": 1}
-        joined = {
-            name: [*first.get(name, ()), *([value + shifts[name] for value in values] if name in shifts else values)]
-            for name, values in self._lists().items()
-        }
-        return Forest(joined | {"n_targets": 1 + self.attributes["n_targets"]})
+    def renumbered(self, places: Sequence[int]) -> "Forest":
+        """For features that have moved to these places."""
+        return Forest(
+            self.attributes | {"nodes_featureids": [places[at] for at in self.attributes["nodes_featureids"]]}
+        )
+
+    @property
+    def count(self) -> int:
+        return int(max(self.attributes["nodes_treeids"])) + 1
+
+    def after(self, score: "Sequence[Forest]") -> "Forest":
+        """One ensemble, with the sum of `score` as its first target and this one's next. Every node costs time."""
+        joined: dict[str, list[Any]] = {name: [] for name in self._lists()}
+        count = 0
+        for forest in (*score, self):
+            shifts = {"nodes_treeids": count, "target_treeids": count, "target_ids": int(forest is self)}
+            for name, values in joined.items():
+                found = forest.attributes[name]
+                values += [value + shifts[name] for value in found] if name in shifts else found
+            count += forest.count
+        return Forest({**joined, "n_targets": 1 + self.attributes["n_targets"]})
 
     def first_target(self) -> "Forest | None":
-        """The `score` that `after` was given."""
+        """The `score` that `after` was given, as one ensemble."""
         leaves = self.attributes["target_ids"].count(0)
         trees = set(self.attributes["target_treeids"][:leaves])
         nodes = sum(tree in trees for tree in self.attributes["nodes_treeids"])

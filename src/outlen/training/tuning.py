@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import optuna
@@ -21,10 +21,16 @@ _MOST_EXAMPLES = 15_000  # to fit on in a trial; more hardly changes which setti
 _DONE = (TrialState.COMPLETE,)
 
 
+class Trial(TypedDict):
+    number: int
+    settings: dict[str, Any]  # the fields of TreeSettings
+    tau: dict[str, float]  # for each variant
+
+
 @dataclass(frozen=True)
 class Tuned:
     best: dict[str, TreeSettings]  # for each variant
-    trials: list[dict[str, Any]]  # number, settings, and tau for each variant
+    trials: list[Trial]
 
 
 @contextmanager
@@ -122,7 +128,7 @@ def tune(
         say(f"Tuning: trial {len(finished()) + 1} of {settings.trials}")
         trees = _suggest(trial)
         taus = {
-            name: validation.examples.tau(validation.with_trees(validation.linear[0], trees, rows), validation.target)
+            name: validation.examples.tau(validation.with_trees(validation.starts[0], trees, rows), validation.target)
             for name, validation in validations.items()
         }
         trial.set_user_attr("result", {"settings": asdict(trees), "tau": taus})
@@ -133,7 +139,8 @@ def tune(
             study.enqueue_trial(asdict(TreeSettings()), skip_if_exists=True)
         while len(finished()) < settings.trials:
             study.optimize(objective, n_trials=1)
-        trials = [{"number": trial.number, **trial.user_attrs["result"]} for trial in finished()]
+        results = {trial.number: trial.user_attrs["result"] for trial in finished()}
+        trials = [Trial(number=n, settings=one["settings"], tau=one["tau"]) for n, one in results.items()]
 
     def best(name: str) -> TreeSettings:
         return (

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from itertools import compress
 from typing import Any
@@ -14,22 +14,24 @@ import xgboost
 from msgspec.structs import replace
 
 import outlen
-from outlen.inference.model import Model, hashed, prompt_hashes
+from outlen.inference.model import Model, hashed
 from outlen.request.llm_names import public_name
-from outlen.traces.grouping import MIN_FAMILIES, Census, families
-from outlen.traces.record import Trace, now, prompt_key
+from outlen.traces.grouping import MIN_FAMILIES, Census, families, request_key
+from outlen.traces.record import Trace, now
 from outlen.traces.report import plural
 from outlen.training import cautions, files, split
 from outlen.training.arrays import Flags, Ints
-from outlen.training.base import Base, find_general, open_base
+from outlen.training.base import Base, open_base, trained_on
 from outlen.training.examples import arrange
 from outlen.training.fit import fit
 from outlen.training.heads import classes_of
 from outlen.training.held_out import baseline_scores, model_scores
+from outlen.training.runaways import tamed
 from outlen.training.settings import GENERAL, TrainOptions
 from outlen.training.tuning import open_study
-from outlen.zoo.manifest import Data, Manifest
-from outlen.zoo.resolve import Found
+from outlen.zoo import request_inputs
+from outlen.zoo.manifest import Data, Manifest, Scales
+from outlen.zoo.resolve import Found, find_general
 from outlen.zoo.version import identity, seal
 
 ESTIMATED = "model-labelled"
@@ -56,30 +58,32 @@ def fit_version(
 ) -> Trained:
     """With `settings.held_out` at 0, every trace is learned from, and the manifest has no scores."""
     base = named = open_base(settings)
-    rows, fingerprint = _usable(traces)
-    hashes, family = hashed(prompt_key(trace.prompt) for trace in rows), np.array(families(rows), np.intp)
+    rows, fingerprint = usable_rows(traces)
+    hashes, family = hashed(map(request_key, rows)), np.array(families(rows), np.intp)
     measured = np.array([trace.count_source != ESTIMATED for trace in rows], bool)
     sufficiency = Census(compress(rows, measured)).sufficiency()
     cautions.refuse_if_too_few(sufficiency, len(traces) - len(rows))
     notes = []
     if len(rows) < len(traces):
         notes.append(f"Left out {plural(len(traces) - len(rows), 'trace')} that failed or had no token count.")
-    base, scored = _clear_of(base, hashes, family, measured, notes)
+    saw = named.saw(rows) if named else np.zeros(len(rows), bool)
+    base, scored = _clear_of(base, saw, family, measured, notes)
 
     held, how = np.zeros(len(rows), bool), "grouped"
     if settings.held_out:
         held, how = split.hold_out(rows, family, scored, settings.held_out, settings.seed)
     tested = held & scored
     training, testing = list(compress(rows, ~held)), list(compress(rows, tested))
+    training, runaways = tamed(training)
     examples = arrange(training, family[~held], scored[~held], settings)
     comparable = (fingerprint, settings.seed, base and identity(base.found.manifest), outlen.__version__)
     study = open_study(settings, _digest(msgspec.json.encode([comparable, settings.held_out, settings.source_weights])))
-    fitted = fit(examples, base, study, settings, say)
+    fitted = fit(examples, base, _known_thinking(named, settings), study, settings, say)
 
     say("Exporting and scoring")
     if len(fitted.scales.llm) > 1:
         notes.append("The traces mix LLMs. In the scores, the models are told each row's LLM; the baselines are not.")
-    inherits = base and {"adapt", "rescale"} & set(fitted.facts["methods"].values())
+    inherits = base and {"adapt", "rescale"} & set(fitted.choices.methods.values())
     real = list(compress(rows, measured))
     facts = {"base": base and base.found.ref, "seed": settings.seed, "trials": len(fitted.trials)}
     manifest = Manifest(
@@ -92,23 +96,23 @@ def fit_version(
         thresholds=(int(settings.thresholds[0]), int(settings.thresholds[1])),
         source_llms=tuple(name for name, _ in Counter(public_name(t.model) for t in real if t.model).most_common(100)),
         scales=fitted.scales,
-        data=replace(_describe(real, settings), fingerprint=fingerprint, rows=len(rows), split=how),
-        training=fitted.facts | facts | {"overlap_with_base": int(named.saw(hashes).sum()) if named else 0},
+        data=replace(describe(real, settings), fingerprint=fingerprint, rows=len(rows), split=how),
+        training=asdict(fitted.choices) | facts | {"overlap_with_base": int(saw.sum())},
         weaknesses=settings.weaknesses,
         credits=tuple(dict.fromkeys(settings.credits + (base.found.manifest.credits if base and inherits else ()))),
         libraries={"outlen": outlen.__version__, "xgboost": xgboost.__version__} | {n: version(n) for n in _LIBRARIES},
     )
     manifest = replace(manifest, data=replace(manifest.data, train_rows=len(training), test_rows=len(testing)))
     seen = np.concatenate([hashes[~held], *([base.hashes] if base and inherits else [])])
-    contents = files.contents_of(fitted, manifest, [trace.prompt for trace in testing], seen)
+    contents = files.contents_of(fitted, manifest, testing, seen)
 
-    metrics, warnings = {}, cautions.about_traces(real, sufficiency, manifest.thresholds)
+    metrics, warnings = {}, cautions.about_traces(real, sufficiency, manifest.thresholds, runaways)
     if testing:
         for name in manifest.variants:
             model = Model.from_files(manifest, contents, name)
             metrics[name] = model_scores(model, testing, family[tested], manifest.thresholds)
         references = _references(named, settings)
-        metrics |= _reference_scores(references, testing, family[tested], hashes[tested], settings, notes)
+        metrics |= _reference_scores(references, testing, family[tested], settings, notes)
         metrics |= baseline_scores(list(compress(rows, ~held & measured)), testing, family[tested], manifest.thresholds)
         warnings += cautions.about_scores(metrics, fitted.default_variant, {k: f.ref for k, f in references.items()})
     manifest, sealed_files = seal(replace(manifest, metrics=metrics, warnings=tuple(warnings)), contents)
@@ -119,26 +123,28 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _usable(traces: Sequence[Trace]) -> tuple[list[Trace], str]:
+def usable_rows(traces: Sequence[Trace]) -> tuple[list[Trace], str]:
     """The rows to learn from and their fingerprint, in an order that does not depend on how they were filed."""
 
     def digest(t: Trace) -> bytes:
         known = (t.output_tokens, t.samples, t.censored, t.model, t.thinking, t.group, t.source, t.timestamp)
-        return hashlib.blake2b(repr((t.prompt, known, t.origin, t.count_source)).encode(), digest_size=16).digest()
+        asked = (request_inputs.texts(t), request_inputs.counts(t), t.llm, t.wants_thinking)
+        return hashlib.blake2b(repr((asked, known, t.origin, t.count_source)).encode(), digest_size=16).digest()
 
     rows = sorted(((digest(trace), trace) for trace in traces if trace.usable), key=lambda pair: pair[0])
     return [trace for _, trace in rows], _digest(b"".join(key for key, _ in rows))
 
 
 def _clear_of(
-    base: Base | None, hashes: Ints, family: Ints, measured: Flags, notes: list[str]
+    base: Base | None, saw: Flags, family: Ints, measured: Flags, notes: list[str]
 ) -> tuple[Base | None, Flags]:
     """The base, if it can be judged fairly on these rows, and the rows that may then be scored."""
     if base is None:
         return None, measured
-    saw = base.saw(hashes) & measured
-    scored = measured & ~np.isin(family, family[saw])
-    overlap = f"{base.found.ref} was trained on the prompts of {saw.sum():,} of these {len(hashes):,} rows"
+    saw = saw & measured
+    # A conversation that only opens like one of the base's, with "hi" for one, is still new to it.
+    scored = measured & ~saw & (np.bincount(family, saw) <= np.bincount(family) / 2)[family]
+    overlap = f"{base.found.ref} was trained on the prompts of {saw.sum():,} of these {len(saw):,} rows"
     if len(set(family[scored])) < MIN_FAMILIES or scored.sum() < measured.sum() / 4:
         notes.append(f"{overlap}. Too few are left to judge it on, so this run starts from scratch.")
         return None, measured
@@ -146,6 +152,13 @@ def _clear_of(
     if saw.any():
         notes.append(f"{overlap}. Those are learned from, but left out of every score.")
     return base, scored
+
+
+def _known_thinking(base: Base | None, settings: TrainOptions) -> Scales:
+    """What the base knows of thinking holds until the traces show otherwise."""
+    known = base.found.manifest.scales if base else Scales()
+    habits = {**known.thinks_by_default, **settings.thinks_by_default}
+    return Scales(thinking_on=known.thinking_on, thinking_tokens=known.thinking_tokens, thinks_by_default=habits)
 
 
 def _references(base: Base | None, settings: TrainOptions) -> dict[str, Found]:
@@ -159,13 +172,12 @@ def _reference_scores(
     references: dict[str, Found],
     held: list[Trace],
     family: Ints,
-    hashes: Ints,
     settings: TrainOptions,
     notes: list[str],
 ) -> dict[str, dict[str, Any]]:
     scores = {}
     for key, found in references.items():
-        new = ~np.isin(hashes, prompt_hashes(found))
+        new = ~trained_on(found, held)
         if enough := new.sum() >= max(5, len(held) / 10):
             scores[key] = model_scores(Model(found), list(compress(held, new)), family[new], settings.thresholds)
         if not new.all():
@@ -176,7 +188,7 @@ def _reference_scores(
     return scores
 
 
-def _describe(traces: Sequence[Trace], settings: TrainOptions) -> Data:
+def describe(traces: Sequence[Trace], settings: TrainOptions) -> Data:
     lengths = np.array([trace.output_tokens for trace in traces], float)
     short, medium, long = (np.bincount(classes_of(lengths, settings.thresholds), minlength=3) / len(traces)).tolist()
     return Data(

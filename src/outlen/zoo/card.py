@@ -7,6 +7,7 @@ from typing import Any
 from outlen.zoo.manifest import HASHES, Manifest, Tensor
 
 CONTENDERS = {
+    "request": "request",
     "text": "text",
     "lexical19": "lexical19",
     "base": "baseline: the base model",
@@ -77,6 +78,21 @@ def baseline_warning(manifest: Manifest) -> str | None:
     return None
 
 
+def variant_worth(manifest: Manifest, variant: str) -> tuple[str, str | None]:
+    """What one variant is worth, for someone who takes only that one, and a warning if it is no use."""
+    ours, length, default = tau(manifest, variant), tau(manifest, "prompt_length"), manifest.default_variant
+    if ours is None:
+        return f"{variant} has no held-out score.", f"Nothing shows that {variant} beats prompt length."
+    worth = f"On held-out rows, {variant} has a tau of {ours:.2f}, and prompt length {figure(length)}."
+    if variant != default:
+        worth += f" The default variant, {default}, has {figure(tau(manifest))}."
+    useless = (
+        f"The {variant} variant of {manifest.name} does not beat sorting by the prompt's length. "
+        "Train on your own traces, or use another variant."
+    )
+    return worth, useless if ours <= max(length or 0.0, 0.0) else None
+
+
 def all_warnings(manifest: Manifest) -> list[str]:
     return [text for text in (baseline_warning(manifest), *manifest.warnings) if text]
 
@@ -99,6 +115,10 @@ def facts(manifest: Manifest) -> list[tuple[str, str]]:
     scales = {"thinking on": manifest.scales.thinking_on, "thinking off": manifest.scales.thinking_off}
     scales = manifest.scales.llm | {name: scale for name, scale in scales.items() if scale != 1}
     rows["Length scales"] = ", ".join(f"{name} x{scale:.2f}" for name, scale in scales.items())
+    if manifest.scales.thinking_tokens:
+        rows["Thinking adds"] = f"{manifest.scales.thinking_tokens:.0f} tokens, times the LLM's scale"
+    thinkers = [start or "any other LLM" for start, thinks in manifest.scales.thinks_by_default.items() if thinks]
+    rows["Thinks unasked"] = ", ".join(thinkers)
     rows["Data fingerprint"] = data.fingerprint
     for key in ("method", "base", "seed", "trials"):
         rows[key.capitalize()] = "" if training.get(key) is None else str(training[key])
@@ -116,7 +136,7 @@ def render_card(manifest: Manifest) -> str:
     blocks = [
         f"# {plain(ref)}",
         _paragraph(manifest.description),
-        "Predicts from a prompt how many tokens an LLM's answer will have, so that a scheduler can serve short "
+        "Predicts from a request how many tokens an LLM's answer will have, so that a scheduler can serve short "
         "requests first. Order a queue by `expected_tokens`, and never use a prediction as a token limit.",
         *_section("Warnings", _bullets(all_warnings(manifest))),
     ]
@@ -128,6 +148,9 @@ def render_card(manifest: Manifest) -> str:
             "share of (short, long) pairs in the right order, with ties counted half. Balanced accuracy is the mean "
             "recall of the classes. p90 coverage is the share of answers within `p90_tokens`.",
         )
+    if manifest.benchmarks:
+        rows = [(name, figure(score)) for name, score in manifest.benchmarks.items()]
+        blocks += _section("Scores on public test sets", _table(("Test set", "Tau within each LLM"), rows))
     general = "Another LLM, system prompt or kind of traffic gives other lengths. Check with `outlen evaluate`."
     blocks += _section("Weaknesses", f"{_bullets(manifest.weaknesses)}\n- {general}".lstrip())
     blocks += _section("Training", _table(("", ""), facts(manifest)))
@@ -139,7 +162,8 @@ def render_card(manifest: Manifest) -> str:
 
 
 def _privacy(manifest: Manifest) -> str:
-    text = "These files hold none of the training prompts, though word weights can hint at terms that several shared. "
+    text = "These files hold none of the training prompts or system prompts, though word weights can hint at terms and "
+    text += "tool names that several conversations shared. "
     if HASHES in manifest.files:
         return text + (
             f"`{HASHES}` has a 32-bit hash of each, so that `outlen evaluate` can leave them out. "
@@ -157,7 +181,7 @@ def _loading(manifest: Manifest, ref: str) -> list[str]:
     call = '"path/to/this/folder"' if manifest.version is None else f'"{ref}", zoo="path/or/address/of/the/zoo"'
     return [
         "The ONNX files are in this folder, beside this card. Each stands alone and runs on ONNX Runtime from any "
-        "language; `vectors.json` has prompts and the outputs to expect.",
+        "language; `vectors.json` has requests and the outputs to expect.",
         _table(("File", "Feature set", "Input", "Outputs"), variants),
         f'```python\nimport outlen\n\nmodel = outlen.load({call})\nmodel.predict("Explain how tides work")\n```',
     ]

@@ -10,10 +10,10 @@ from outlen.request.llm_names import llm_key
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 HASHES = "prompts.hashes"
-"""Optional: the top 32 bits of `prompt_key` for every prompt trained on, as sorted little-endian uint32."""
+"""Optional: the top 32 bits of `request_key` for every request trained on, as sorted little-endian uint32.
 
-FEATURE_SETS = {"lexical19": "lexical19/1", "text": "utf8/1", "request": "request/1"}
-"""What this release can feed to each variant."""
+A version with no request variant has those of `prompt_key`.
+"""
 
 
 class File(msgspec.Struct, frozen=True):
@@ -103,7 +103,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     source_llms: tuple[str, ...] = ()
     scales: Scales = Scales()
     data: Data = Data()
-    # Held-out scores by contender: text, lexical19, base, prompt_length, paper_recipe. See evaluation/metrics.py.
+    # Held-out scores by contender: each variant, base, prompt_length, paper_recipe. See evaluation/metrics.py.
     metrics: dict[str, dict[str, Any]] = {}
     # Tau of the default variant on public test sets, by name, so that published models can be compared.
     benchmarks: dict[str, float] = {}
