@@ -22,15 +22,16 @@ from outlen import features as lexical
 from outlen.errors import OutlenError, UsageError
 from outlen.graph.builder import OPSETS, Graph
 from outlen.inference.model import Model, hashed
+from outlen.inference.verify import TOLERANCE, make_vectors
 from outlen.traces.grouping import Census
 from outlen.traces.record import Trace, now, prompt_key
-from outlen.training import cautions, files, split
+from outlen.training import cautions, split
 from outlen.training.arrays import Floats, Ints
-from outlen.training.export import TOLERANCE, VARIANTS
+from outlen.training.export import VARIANTS
 from outlen.training.heads import Heads, classes_of, fit_heads
 from outlen.training.held_out import baseline_scores, model_scores
 from outlen.training.settings import TrainOptions
-from outlen.training.version import Trained, _describe, _usable
+from outlen.training.version import Trained, describe, usable_rows
 from outlen.zoo.manifest import HASHES, Manifest
 from outlen.zoo.version import VECTORS, seal
 
@@ -78,7 +79,7 @@ def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOption
     name = type(estimator[-1] if hasattr(estimator, "steps") else estimator).__name__
     if not (hasattr(estimator, "fit") and (is_regressor(estimator) or hasattr(estimator, "predict_proba"))):
         raise UsageError(f"{name} is not a regressor, nor a classifier with predict_proba. Give one of those.")
-    rows, fingerprint = _usable(traces)
+    rows, fingerprint = usable_rows(traces)
     census = Census(rows)
     family, sufficiency = np.array(census.families(), np.intp), census.sufficiency()
     cautions.refuse_if_too_few(sufficiency, len(traces) - len(rows))
@@ -91,7 +92,7 @@ def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOption
     variant = replace(
         VARIANTS[_VARIANT], label_weights=tuple(heads.label_weights.tolist()), odds_power=heads.odds_power
     )
-    data = replace(_describe(rows, settings), fingerprint=fingerprint, rows=len(rows), split=how)
+    data = replace(describe(rows, settings), fingerprint=fingerprint, rows=len(rows), split=how)
     libraries = {library: version(library) for library in ("numpy", "scikit-learn", "skl2onnx", "onnx", "onnxruntime")}
     manifest = Manifest(
         name=settings.domain,
@@ -109,7 +110,7 @@ def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOption
     contents = {variant.file: _export(learner, heads, manifest, name), HASHES: hashes.tobytes()}
     model = Model.from_files(manifest, contents)
     warnings = _check(model, learner, heads, [trace.prompt for trace in (*testing, *training)[:1000]], name)
-    contents[VECTORS] = _vectors(model)
+    contents[VECTORS] = make_vectors([model])
 
     metrics = {}
     warnings += cautions.about_traces(rows, sufficiency, manifest.thresholds)
@@ -174,8 +175,3 @@ def _check(model: Model, learner: _Learner, heads: Heads, prompts: Sequence[str]
 
 def _essentials(manifest: Manifest) -> dict[str, str]:
     return {"feature_set": manifest.variants[_VARIANT].feature_set, "thresholds": json.dumps(manifest.thresholds)}
-
-
-def _vectors(model: Model) -> bytes:
-    rows = [{"prompt": prompt, _VARIANT: files._outputs(model, prompt)} for prompt in files._NEUTRAL_PROMPTS]
-    return json.dumps({"tolerance": TOLERANCE, "vectors": rows}).encode()
