@@ -26,6 +26,8 @@ from pathlib import Path
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
+import msgspec
+
 import outlen
 from outlen.backends.address import parse_address
 from outlen.backends.client import open_session
@@ -111,7 +113,7 @@ async def send_burst(url, args, rows, first_seed):
 
 
 def by_class(records, labels):
-    return describe_phase(records, dict(enumerate(labels)))
+    return msgspec.to_builtins(describe_phase(records, dict(enumerate(labels))))
 
 
 def ideal_p50(records, labels):
@@ -204,7 +206,8 @@ def experiment(args):
             with nullcontext(args.backend) if name == "direct" else serving(args, models[name].found.path) as url:
                 backend, bursts[name] = asyncio.run(send_burst(url, args, rows, args.seed + number * len(rows)))
             if name == "direct":
-                result["workload"] |= describe_setup(backend, args.hardware) | describe_inputs(rows, bursts[name])
+                result["workload"] |= msgspec.to_builtins(describe_setup(backend, args.hardware))
+                result["workload"] |= msgspec.to_builtins(describe_inputs(rows, bursts[name]))
             phase = run["bursts"][name] = by_class(bursts[name], labels)
             if len(bursts) == len(CONDITIONS):
                 run |= describe_run(bursts, labels, args.slots)

@@ -18,7 +18,7 @@ def toy(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared(toy):
     file = toy.parent / "traces.jsonl"
-    options = ("--model", toy, "--max-queue", 4, "--ageing", 0, "--record", file)
+    options = ("--model", toy, "--slots", 1, "--max-queue", 4, "--ageing", 0, "--max-overtake", 9999, "--record", file)
     with Backend() as backend, Running("serve", "--backend", backend.url, *options, traces=file) as proxy:
         yield proxy, backend
 
@@ -126,9 +126,49 @@ def test_traces_and_metrics_compare_the_prediction_with_the_answer(proxy, backen
     assert trace["queue_ms"] < trace["latency_ms"]
 
 
+def test_a_batch_job_that_fills_the_queue_shuts_nobody_out(proxy, backend):
+    def send(text, key, **headers):
+        depth = proxy.metric("outlen_queue_depth")
+        pending = proxy.send("/api/chat", chat(text), {"Authorization": f"Bearer {key}", **headers})
+        until(lambda: proxy.metric("outlen_queue_depth") == min(depth + 1, 4))
+        return pending
+
+    running, holder = proxy.send("/api/chat", chat("holder")), backend.next()
+    batch = [send(f"b{number}", "batch-key", **{"X-Outlen-Priority": "low"}) for number in range(4)]
+    person = send(LONG + "person", "person-key")
+    assert batch.pop().answer().status == 429
+    order = []
+    for _ in range(4):
+        holder.finish()
+        order.append((holder := backend.next()).prompt)
+    holder.finish()
+    assert order == [LONG + "person", "b0", "b1", "b2"]
+    assert {each.answer().status for each in (running, person, *batch)} == {200}
+    traces = until(lambda: (found := {each["prompt"]: each for each in proxy.traces()}).get("b2") and found)
+    own, other = traces[LONG + "person"], traces["b2"]
+    assert (own["priority"], other["priority"], own["replica"], own["slots"]) == ("normal", "low", 0, 1)
+    assert traces["b0"]["client"] == other["client"] != own["client"] and 0 < own["held_ms"] <= own["queue_ms"] + 0.1
+    assert "person-key" not in proxy.file.read_text()
+    assert proxy.send("/api/chat", chat(SHORT), {"X-Outlen-Priority": "urgent"}).answer().status == 400
+
+
+def test_slots_are_the_backends_own(toy):
+    pages = {"/v1/models": {"data": [{"id": "m", "owned_by": "llamacpp"}]}, "/props": {"total_slots": 3}}
+    with Backend(pages=pages) as told, Backend() as untold:
+        with Running("serve", "--backend", told.url, "--model", toy) as proxy:
+            assert proxy.metric("outlen_slots_limit") == 3
+        with Running("serve", "--backend", untold.url, "--model", toy) as proxy:
+            pending = [proxy.send("/api/chat", chat(SHORT)) for _ in range(2)]
+            seen = [untold.next().start().write(ollama_line("a")) for _ in pending]
+            until(lambda: proxy.metric("outlen_slots_limit") == len(seen))
+
+
 def test_shadow_keeps_arrival_order_and_sigterm_serves_the_queue(toy):
-    with Backend() as backend, Running("serve", "--backend", backend.url, "--model", toy, "--shadow") as proxy:
-        assert served_order(proxy, backend, [chat(LONG), chat(MEDIUM, "other"), chat(SHORT)]) == [0, 1, 2]
+    with (
+        Backend() as backend,
+        Running("serve", "--backend", backend.url, "--model", toy, "--shadow", "--slots", 1) as proxy,
+    ):
+        assert served_order(proxy, backend, [chat(LONG), chat(MEDIUM), chat(SHORT)]) == [0, 1, 2]
         assert proxy.metric("outlen_predicted_tokens_total") == 10 * len("holder" + LONG + MEDIUM + SHORT)
         running, holder = proxy.send("/api/chat", chat(SHORT)), backend.next()
         waiting = proxy.enqueue("/api/chat", chat(SHORT))
@@ -195,7 +235,7 @@ def test_infill_waits_its_turn_and_leaves_no_trace(proxy, backend):
 
 def test_an_answer_that_stalls_gives_up_its_slot(toy, tmp_path):
     file = tmp_path / "traces.jsonl"
-    options = ("--model", toy, "--stall-timeout", 0.2, "--record", file)
+    options = ("--model", toy, "--slots", 1, "--stall-timeout", 0.2, "--record", file)
     with Backend() as backend, Running("serve", "--backend", backend.url, *options, traces=file) as proxy:
         stalled, seen = proxy.send("/api/chat", chat("stalls")), backend.next()
         waiting = proxy.enqueue("/api/chat", chat(SHORT))

@@ -1,65 +1,105 @@
+"""The order, the bound, clients and priorities, on one slot in virtual time."""
+
 import math
-import weakref
 
+import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from outlen.scheduling.policy import Queue
+from outlen.scheduling.policy import ARRIVAL_ORDER, Policy, Priority
+from outlen.simulation.queueing import waits
+from support.virtual import Ask, Deployment
 
-
-@given(st.lists(st.tuples(st.sampled_from("++-x"), st.integers(0, 7), st.integers(0, 9), st.sampled_from("abc"))))
-def test_it_agrees_with_ranking_everything_afresh(steps):
-    queue, plain = Queue(ageing=0.5), {}
-    for now, (action, item, expected, llm) in enumerate(steps):
-        if action == "+" and item not in plain:
-            queue.push(item, expected, now, llm)
-            plain[item] = (expected, now, llm)
-        elif action == "x":
-            assert queue.remove(item) == (plain.pop(item, None) is not None)
-        elif action == "-":
-            swap = {"a": 3, "b": 3, "c": math.inf, llm: 0}
-            ranks = [(e + swap[own] - 0.5 * (now - at), at, key) for key, (e, at, own) in plain.items()]
-            best = min(rank for rank in [*ranks, (1e9, 0, None)])[2]
-            assert queue.peek(swap.get) == queue.pop(swap.get) == best
-            plain.pop(best, None)
-        assert (list(queue), len(queue), item in queue) == (list(plain), len(plain), item in plain)
+UNBOUNDED = Policy(ageing=0.03, max_overtake_s=math.inf)
 
 
-def test_a_stream_of_short_requests_overtakes_a_long_one_only_for_a_bounded_time():
-    queue = Queue()
-    queue.push("long", 30, now=0)
-    for now in range(100_000):
-        queue.push(now, 1, now)
-        if queue.pop() == "long":
-            break
-    assert now == pytest.approx(29 / queue.ageing, abs=1)
+def flood(policy=Policy(), *, workers=4, batch=None, predicted=None, **person):  # noqa: B008
+    """The wait of a question of 7 s that comes while workers send requests of 0.7 s without pause."""
+    deployment, question = Deployment(policy, slots=1), Ask(5, 7, **person)
+    for _ in range(workers):
+        deployment.worker(
+            1600 // workers if policy is UNBOUNDED else 240 // workers, 0.7, predicted=predicted, **(batch or {})
+        )
+    deployment.run([question])
+    return question.wait
 
 
-def test_the_default_keeps_a_burst_sorted():
-    queue = Queue()
-    for number in range(100):
-        queue.push(number, 30 if number % 2 else 3, now=number / 10)
-    assert [queue.pop() % 2 for _ in range(100)] == [0] * 50 + [1] * 50
+def steady(seed, count=4000):
+    rng = np.random.default_rng(seed)
+    expected = rng.lognormal(1.5, 0.9, count)
+    return rng.exponential(expected.mean() / 0.8, count).cumsum(), expected, rng
 
 
-def test_removed_items_are_let_go_even_if_nothing_is_popped():
-    class Request:
-        pass
-
-    queue, alive = Queue(), weakref.WeakSet()
-    queue.push("first", 0, 0)
-    for now in range(1000):
-        alive.add(request := Request())
-        queue.push(request, 5, now)
-        queue.remove(request)
-    assert len(alive) <= 2
+def test_a_flood_overtakes_by_twenty_seconds_and_the_wait_in_arrival_order():
+    direct = flood(ARRIVAL_ORDER)
+    assert flood(UNBOUNDED) > 200
+    assert 20 < flood() <= 2 * direct + 20 + 1
+    assert 5 < flood(Policy(max_overtake_s=5)) <= 2 * direct + 5 + 1
 
 
-def test_what_would_corrupt_the_order_is_refused():
-    queue = Queue()
-    queue.push("a", 1, 0)
-    for call in (lambda: Queue(-1), lambda: queue.push("b", math.nan, 0), lambda: queue.push("a", 1, 0)):
-        with pytest.raises(ValueError):
-            call()
-    assert list(queue) == ["a"]
+def test_wrong_predictions_do_not_loosen_the_bound():
+    assert flood(predicted=0.01) <= flood() + 1
+    assert flood(predicted=6) <= flood() + 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("slots", [1, 3])
+def test_no_wait_passes_the_bound_when_lengths_are_known(seed, slots):
+    _, service, rng = steady(seed, 2000)
+    arrivals = (1.01 + rng.exponential(service.mean() * 4 / slots / 0.9 - 1.01, 2000)).cumsum()  # none together
+    direct, found, free = (
+        waits(arrivals, 4 * service, 4 * service, slots, p) for p in (ARRIVAL_ORDER, Policy(), UNBOUNDED)
+    )
+    if slots == 1:
+        assert (found <= 2 * direct + 20).all()
+    # With several slots, the order also changes when each of them comes free.
+    assert (found > 2 * direct + 20).mean() < (free > 2 * direct + 20).mean() / 2
+
+
+def test_the_bound_keeps_most_of_the_saving_in_steady_chat():
+    arrivals, expected, rng = steady(0, 10_000)
+    service = expected * rng.lognormal(-0.125, 0.5, len(expected))
+    direct, free, bound = (
+        waits(arrivals, service, expected, 1, p).mean() for p in (ARRIVAL_ORDER, UNBOUNDED, Policy())
+    )
+    assert direct - bound >= 0.8 * (direct - free) > 0
+
+
+def test_a_burst_stays_sorted_however_long_it_takes():
+    service = np.array([30.0, 1] * 50)
+    order = np.argsort(np.arange(100) / 100 + waits(np.arange(100) / 100, service, service))
+    assert order.tolist() == [0, *range(1, 100, 2), *range(2, 100, 2)]
+
+
+@pytest.mark.parametrize("workers", [2, 4, 40])
+def test_a_person_goes_before_a_client_that_keeps_the_backend_full(workers):
+    assert flood(workers=workers, client="person") <= 0.7
+
+
+def test_people_pass_a_dumped_batch_for_as_long_as_it_lasts():
+    batch = [Ask(0, 0.5 + number % 3) for number in range(400)]
+    people = [Ask(at, 10, client=at) for at in range(3, 500, 30)]
+    Deployment(slots=1).run(batch + people)
+    assert max(each.wait for each in people) <= 2.5
+
+
+def test_two_batch_jobs_share_the_time_evenly():
+    first, second = [Ask(0, 4, client="a") for _ in range(50)], [Ask(10, 1, client="b") for _ in range(50)]
+    Deployment(slots=1).run(first + second)
+    assert 90 < max(each.wait for each in second) < 110
+
+
+def test_low_yields_to_all_but_is_served_in_the_end():
+    assert flood(batch={"priority": Priority.low}, workers=1 + 1) <= 0.7
+    assert 100 < flood(client="person", priority=Priority.low) < 130
+
+
+def test_high_goes_first():
+    asks = [Ask(0, 5), Ask(1, 1, client="a"), Ask(3, 9, client="b", priority=Priority.high)]
+    Deployment(slots=1).run(asks)
+    assert [each.started for each in asks] == [0, 14, 5]
+
+
+@pytest.mark.parametrize("fields", [{"ageing": -1}, {"ageing": math.inf}, {"max_overtake_s": math.nan}])
+def test_impossible_settings_are_refused(fields):
+    with pytest.raises(ValueError, match="ageing"):
+        Policy(**fields)

@@ -72,15 +72,15 @@ def rules(tokens, p90):
 
 def test_equal_requests_fall_into_the_papers_worst_cycle_and_planning_recovers_it():
     found = rules([200], [200])
-    assert found["optimistic"]["tokens_per_step"] == pytest.approx(10_250 / (5 + 200))
-    assert found["optimistic"]["efficiency"] == pytest.approx((5 + 201 / 2) / (5 + 200))
-    assert found["max_tokens"]["tokens_per_step"] == 10
-    assert found["p90"]["paced"] and found["p90"]["efficiency"] > 0.9 and found["p90"]["evictions_per_request"] == 0
+    assert found["optimistic"].tokens_per_step == pytest.approx(10_250 / (5 + 200))
+    assert found["optimistic"].efficiency == pytest.approx((5 + 201 / 2) / (5 + 200))
+    assert found["max_tokens"].tokens_per_step == 10
+    assert found["p90"].paced and found["p90"].efficiency > 0.9 and found["p90"].evictions_per_request == 0
 
 
 def test_mixed_lengths_soften_the_loss_and_a_rough_p90_avoids_most_evictions():
     tokens = np.random.default_rng(0).exponential(150, 200).clip(1, 1000).round()
     found = rules(tokens, np.full(200, np.quantile(tokens, 0.9).round()))
-    assert found["optimistic"]["efficiency"] > 0.8
-    assert found["max_tokens"]["efficiency"] < found["p90"]["efficiency"] < found["oracle"]["efficiency"] <= 1
-    assert found["p90"]["evictions_per_request"] < found["optimistic"]["evictions_per_request"] / 10
+    assert found["optimistic"].efficiency > 0.8
+    assert found["max_tokens"].efficiency < found["p90"].efficiency < found["oracle"].efficiency <= 1
+    assert found["p90"].evictions_per_request < found["optimistic"].evictions_per_request / 10

@@ -1,10 +1,13 @@
 """The queue against results from queueing theory."""
 
+import math
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from outlen.simulation.queueing import mean_over_seeds, ratio_over_seeds, separate_waits, waits
+from outlen.scheduling.policy import ARRIVAL_ORDER, Policy
+from outlen.simulation.queueing import mean_over_seeds, ratio_over_seeds, waits
 
 COUNT = 100_000
 TIMES, SHARES = np.array([1.0, 3.0, 10.0]), np.array([0.6, 0.3, 0.1])
@@ -19,12 +22,12 @@ def traffic():
 
 
 def test_first_come_first_served_meets_pollaczek_khinchine(traffic):
-    assert waits(*traffic, np.zeros(COUNT)).mean() == pytest.approx(RESIDUAL / (1 - 0.7), rel=0.04)
+    assert waits(*traffic, traffic[1], 1, ARRIVAL_ORDER).mean() == pytest.approx(RESIDUAL / (1 - 0.7), rel=0.04)
 
 
 def test_shortest_first_meets_the_non_preemptive_priority_formula(traffic):
     arrivals, service = traffic
-    found = waits(arrivals, service, service)
+    found = waits(arrivals, service, service, 1, Policy(0, math.inf))
     idle = 1 - np.cumsum([0, *(RATE * SHARES * TIMES)])
     assert [found[service == time].mean() for time in TIMES] == pytest.approx(
         RESIDUAL / (idle[:-1] * idle[1:]), rel=0.05
@@ -34,7 +37,8 @@ def test_shortest_first_meets_the_non_preemptive_priority_formula(traffic):
 def test_ageing_meets_the_conservation_law_and_shortens_the_longest_wait(traffic):
     arrivals, service = (column[:20_000] for column in traffic)
     fcfs, pure, aged = (
-        waits(arrivals, service, key, 1, ageing) for key, ageing in [(0 * service, 0), (service, 0), (service, 0.3)]
+        waits(arrivals, service, key, 1, Policy(ageing, math.inf))
+        for key, ageing in [(0 * service, 0), (service, 0), (service, 0.3)]
     )
     assert aged @ service == pytest.approx(fcfs @ service)  # no order changes the work-weighted wait
     assert pure.mean() < aged.mean() < fcfs.mean()
@@ -46,7 +50,7 @@ def test_two_slots_meet_erlang_c_when_shared_and_the_e2_m_1_formula_when_dealt_i
     requests = rng.exponential(1 / (2 * load), COUNT).cumsum(), rng.exponential(1, COUNT), np.zeros(COUNT)
     assert waits(*requests, slots=2).mean() == pytest.approx(load**2 / (1 - load**2), rel=0.05)
     root = (1 + 4 * load - np.sqrt(1 + 8 * load)) / 2
-    assert separate_waits(*requests, 2, 1, 0).mean() == pytest.approx(root / (1 - root), rel=0.05)
+    assert waits(*(column[::2] for column in requests)).mean() == pytest.approx(root / (1 - root), rel=0.05)
 
 
 def test_the_first_of_a_burst_takes_the_free_slot():

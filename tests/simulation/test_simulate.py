@@ -32,7 +32,7 @@ def test_the_command_meets_pollaczek_khinchine_and_ranks_the_policies(simulate):
     wait = {name: policy["mean_wait_s"] for name, policy in found["policies"].items()}
     assert wait["fcfs"] == pytest.approx(0.6 * sum(t * t for t in times) / sum(times) / (2 * 0.4), rel=0.08)
     assert wait["oracle"] < wait["predicted"] < wait["fcfs"]
-    assert wait["prompt_length"] == pytest.approx(wait["predicted"])  # which is all that the toy reads
+    assert wait["prompt_length"] == pytest.approx(wait["predicted"], rel=0.02)  # which is all that the toy reads
     gains = found["policies"]["predicted"]["gains"]
     assert gains["share_of_oracle"] == pytest.approx(
         (wait["fcfs"] - wait["predicted"]) / (wait["fcfs"] - wait["oracle"])

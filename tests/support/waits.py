@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from outlen.scheduling.policy import DEFAULT_AGEING
+from outlen.scheduling.policy import ARRIVAL_ORDER
 from outlen.simulation.queueing import waits
 from outlen.traces.record import Trace
 
@@ -20,8 +20,8 @@ class Day:
         self.tokens = rng.choice(lengths, count, p=[0.6, 0.25, 0.15]) + rng.integers(0, 20, count)
         self.service, self.predicted, self.slots = self.tokens / RATE, predict(self.tokens), slots
         self.arrivals = rng.exponential(self.service.mean() / slots / load, count).cumsum().round(3)
-        self.in_order = waits(self.arrivals, self.service, np.zeros(count), slots)
-        self.reordered = waits(self.arrivals, self.service, self.predicted / RATE, slots, DEFAULT_AGEING)
+        self.in_order = waits(self.arrivals, self.service, np.zeros(count), slots, ARRIVAL_ORDER)
+        self.reordered = waits(self.arrivals, self.service, self.predicted / RATE, slots)
 
     def traces(self, mode, start=0, old=False, **fields):
         """As `serve` writes them, with or without --shadow, or as `collect-traces --listen` does."""

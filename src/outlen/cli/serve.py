@@ -12,7 +12,7 @@ from outlen.cli.collect import finite
 from outlen.cli.common import Json, VariantName, Zoo, note, print_json, printable, warn
 from outlen.errors import UsageError, needs_extra
 from outlen.proxy.options import Recording, ServeOptions
-from outlen.scheduling.policy import DEFAULT_AGEING
+from outlen.scheduling.policy import DEFAULT_AGEING, DEFAULT_MAX_OVERTAKE_S, DEFAULT_MAX_QUEUE, Policy
 
 if TYPE_CHECKING:
     from outlen.proxy.collecting import Served
@@ -37,8 +37,33 @@ def serve(
             help="The predictor. A name or name@alias is followed. Default: general, or with --learn the domain's own.",
         ),
     ] = None,
-    slots: Annotated[int, typer.Option(metavar="N", min=1, help="Requests at once, for each replica.")] = 1,
-    max_queue: Annotated[int, typer.Option(metavar="N", min=0, help="Requests that may wait. More get 429.")] = 512,
+    slots: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Requests at once, for each loaded LLM. Default: what the backend runs."),
+    ] = None,
+    max_queue: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Requests that may wait. More get 429.")
+    ] = DEFAULT_MAX_QUEUE,
+    max_overtake: Annotated[
+        float,
+        typer.Option(
+            metavar="SECONDS",
+            min=0,
+            callback=finite,
+            help="How long later requests may delay one, beyond as long again as arrival order would have it wait.",
+        ),
+    ] = DEFAULT_MAX_OVERTAKE_S,
+    priority: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CLIENT=LEVEL",
+            help="Give key:KEY, user:NAME or address:IP the priority high, normal or low. Repeatable.",
+        ),
+    ] = None,
+    allow_high: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CLIENT", help="Let this client, or * for all, send X-Outlen-Priority: high. Repeatable."),
+    ] = None,
     ageing: Annotated[
         float,
         typer.Option(
@@ -57,7 +82,11 @@ def serve(
         str | None, typer.Option(metavar="D", help="Record for this domain; without --record, into its own file.")
     ] = None,
     learn: Annotated[
-        bool, typer.Option("--learn", help="Retrain on the domain's traces as they grow, and use what is better.")
+        bool,
+        typer.Option(
+            "--learn",
+            help="Learn this deployment: record for 30 days, retrain, and use what is better. Needs --domain.",
+        ),
     ] = False,
     redact: Annotated[
         bool, typer.Option("--redact", help="Mask e-mail addresses, phone numbers and keys in the traces.")
@@ -77,6 +106,8 @@ def serve(
     \b
       outlen serve --backend http://localhost:11434 --listen 127.0.0.1:11435
       outlen serve --backend http://localhost:11434 --shadow --domain chat --retain 30d
+      outlen serve --backend http://localhost:11434 --domain chat --learn
+      outlen serve --backend http://localhost:11434 --priority user:nightly-report=low
       outlen serve --backend http://localhost:8081 http://localhost:8082 --slots 4 --model recipes@production
     """
     with needs_extra("serve"):
@@ -97,11 +128,12 @@ def serve(
         recording=Recording(record, domain, redact, retain),
         slots=slots,
         max_queue=max_queue,
-        ageing=ageing,
-        shadow=shadow,
+        policy=Policy(ageing, max_overtake, reorder=not shadow),
+        priorities=priority or [],
+        allow_high=allow_high or [],
         stall_s=stall_timeout,
     )
-    _report(server.serve(options, Notices(note, warn)), options.recording, as_json)
+    _report(server.serve(options, Notices(note, warn)), options.recording, as_json, learning=learn)
 
 
 def record_live(
@@ -124,7 +156,7 @@ def record_live(
     _report(collecting.record(backend, listen, allow_hosts, recording, Notices(note, warn)), recording, as_json)
 
 
-def _report(served: "Served", recording: Recording, as_json: bool) -> None:
+def _report(served: "Served", recording: Recording, as_json: bool, learning: bool = False) -> None:
     ended, recorder, file, domain = served.ended, served.recorder, recording.file, recording.domain
     result: dict[str, Any] = {"requests": sum(ended.values()), **ended}
     lines = [f"Served {result['requests']:,} requests: " + ", ".join(f"{n:,} {how}" for how, n in ended.items()) + "."]
@@ -132,7 +164,7 @@ def _report(served: "Served", recording: Recording, as_json: bool) -> None:
         train = shlex.join(["outlen", "train", *([str(file)] if file else []), "--domain", domain or "general"])
         result |= {"file": str(recorder.path), "domain": domain, "recorded": recorder.written, "lost": recorder.lost}
         lines.append(f"Recorded {recorder.written:,} traces in {recorder.path}")
-        lines += [f"Next: {train}"] if recorder.written else []
+        lines += [f"Next: {train}"] if recorder.written and not learning else []
         if recorder.lost:
             warn(f"{recorder.lost:,} traces could not be written.")
     if as_json:

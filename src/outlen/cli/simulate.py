@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from outlen.cli.common import Json, VariantName, Zoo, note, print_json
-from outlen.cli.evaluate import AnyModel, Domain, Files, KeepTrained, Seed, load_scored, print_blocks
+from outlen.cli.common import Json, VariantName, Zoo, note, print_blocks, print_json
+from outlen.cli.evaluate import AnyModel, Domain, Files, KeepTrained, Seed, load_predictions
 from outlen.cli.traces import Where, reads_traces
 from outlen.errors import UsageError
+from outlen.scheduling.policy import DEFAULT_AGEING, DEFAULT_MAX_OVERTAKE_S, Policy
 from outlen.traces.options import ReadOptions
 
 MAX_REQUESTS = 2_000_000
@@ -39,7 +40,10 @@ def simulate(
     replicas: Annotated[int | None, _count("Default: 1.", 4096)] = None,
     ageing: Annotated[
         float | None,
-        typer.Option(metavar="RATE", help="As in serve. Default: off, with a table of other settings."),
+        typer.Option(metavar="RATE", help=f"As in serve. Default: {DEFAULT_AGEING}, with a table of other settings."),
+    ] = None,
+    max_overtake: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help=f"As in serve. Default: {DEFAULT_MAX_OVERTAKE_S:g}.")
     ] = None,
     tokens_per_second: Annotated[
         float | None,
@@ -51,7 +55,7 @@ def simulate(
         int | None, _count("With --kv-tokens, every request's cap. Default: its own, or the longest answer.", 10**7)
     ] = None,
     requests: Annotated[
-        int | None, _count("Requests for each seed. Default: 20,000, or all that were recorded.")
+        int | None, _count("Requests for each seed. Default: up to 20,000, or all that were recorded.")
     ] = None,
     seeds: Annotated[int | None, _count("How many runs to average. Default: 3 to 200, by their size.", 10_000)] = None,
     seed: Seed = 0,
@@ -72,19 +76,21 @@ def simulate(
       outlen simulate general traces.jsonl --arrivals times.csv --load 0.7 --replicas 2
       outlen simulate general traces.jsonl --kv-tokens 32768
     """
-    from outlen.reporting import tables
+    from outlen.reporting import kv, queueing
     from outlen.simulation.arrivals import read_arrivals
     from outlen.simulation.kv_rules import simulate_kv
+    from outlen.simulation.records import KvSimulation
     from outlen.simulation.simulate import Scenario
     from outlen.simulation.simulate import simulate as run
 
     _check_range("--load", load, 0.001, 100, "0.8 keeps the slots busy 80% of the time")
     _check_range("--ageing", ageing, 0, 1e6, "0 is off, and 1 is close to first come first served")
+    _check_range("--max-overtake", max_overtake, 0, 1e9, "it is how long later requests may delay one")
     _check_range("--tokens-per-second", tokens_per_second, 0.001, 1e7, "it is the speed of one answer, such as 30")
     own_times = arrivals == "traces"
     if kv_tokens:
         timing = {"tokens_per_second": tokens_per_second, "ignore_timings": ignore_timings or None}
-        layout = {"slots": slots, "replicas": replicas, "ageing": ageing}
+        layout = {"slots": slots, "replicas": replicas, "ageing": ageing, "max_overtake": max_overtake}
         _refuse(
             "--kv-tokens, which keeps one engine saturated",
             load=load,
@@ -109,13 +115,16 @@ def simulate(
         requests=requests,
         replicas=replicas or 1,
         slots=slots or 1,
-        ageing=ageing or 0.0,
+        policy=Policy(
+            DEFAULT_AGEING if ageing is None else ageing,
+            DEFAULT_MAX_OVERTAKE_S if max_overtake is None else max_overtake,
+        ),
         tokens_per_second=tokens_per_second,
         ignore_timings=ignore_timings,
         seeds=seeds,
         seed=seed,
     )
-    predictions = load_scored(
+    predictions = load_predictions(
         model, files, domain=domain, where=where, options=options, variant=variant, zoo=zoo, keep_trained=keep_trained
     )
     result = (
@@ -123,15 +132,15 @@ def simulate(
         if kv_tokens
         else run(predictions, scenario)
     )
-    for line in result["notes"]:
+    for line in result.notes:
         note(line)
     if as_json:
         print_json(result)
-    elif kv_tokens:
-        print_blocks(*tables.kv_tables(result), tables.kv_advice(result))
+    elif isinstance(result, KvSimulation):
+        print_blocks(*kv.kv_tables(result), kv.kv_advice(result))
     else:
-        setup = [tables.queue_setup(result), *tables.queue_basis(result)]
-        print_blocks(setup, *tables.queue_tables(result), tables.queue_advice(result))
+        setup = [queueing.queue_setup(result), *queueing.queue_basis(result)]
+        print_blocks(setup, *queueing.queue_tables(result), queueing.queue_advice(result))
 
 
 def _check_range(flag: str, value: float | None, low: float, high: float, hint: str) -> None:

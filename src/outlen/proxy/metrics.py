@@ -1,6 +1,6 @@
 """What `serve` tells Prometheus. Every label comes from a fixed list or the command line, never from a request."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 
 from prometheus_client import (
@@ -11,15 +11,14 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, UnknownMetricFamily
 
 from outlen.backends.replies import Reply
 from outlen.common.classes import LABELS, class_of
 from outlen.inference.model import Prediction
-from outlen.proxy.admission import Admission
 from outlen.proxy.predicting import Predicting
 from outlen.proxy.recorder import Recorder
-from outlen.proxy.replicas import Pool
+from outlen.proxy.snapshot import Snapshot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 STATUSES = ("ok", "error", "cancelled", "rejected")
@@ -28,8 +27,8 @@ _RATIOS = (0.125, 0.25, 0.5, 0.8, 1.25, 2, 4, 8)
 
 
 class Metrics:
-    def __init__(self, pool: Pool, admission: Admission, predicting: Predicting, recorder: Recorder | None) -> None:
-        self._pool, self._admission, self._predicting, self._recorder = pool, admission, predicting, recorder
+    def __init__(self, snapshot: Callable[[], Snapshot], predicting: Predicting, recorder: Recorder | None) -> None:
+        self._snapshot, self._predicting, self._recorder = snapshot, predicting, recorder
         disable_created_metrics()  # type: ignore[no-untyped-call]
         registry = self._registry = CollectorRegistry()
 
@@ -72,16 +71,22 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         up = GaugeMetricFamily("outlen_replica_up", "1 while the replica is in use.", labels=["replica"])
         active = GaugeMetricFamily("outlen_slots_active", "Requests that the replica is serving.", labels=["replica"])
-        total = GaugeMetricFamily("outlen_slots_total", "Requests that it may serve at once.", labels=["replica"])
-        for replica in self._pool.replicas:
+        slots = GaugeMetricFamily(
+            "outlen_slots_limit", "Requests that it may serve at once, for each LLM.", labels=["replica"]
+        )
+        # Prometheus keeps _total for counters, but dashboards use this name. With no type, it passes promtool.
+        old_slots = UnknownMetricFamily("outlen_slots_total", "The old name of outlen_slots_limit.", labels=["replica"])
+        snapshot = self._snapshot()
+        for replica in snapshot.replicas:
             up.add_metric([replica.url], replica.up)
             active.add_metric([replica.url], replica.active)
-            total.add_metric([replica.url], self._admission.slots)
+            slots.add_metric([replica.url], replica.slots)
+            old_slots.add_metric([replica.url], replica.slots)
         model = self._predicting.model
         info = GaugeMetricFamily("outlen_model_info", "The predictor in use.", labels=["name", "version", "variant"])
         info.add_metric([model.name, str(model.version or ""), model.variant], 1)
-        yield from (up, active, total, info)
-        yield GaugeMetricFamily("outlen_queue_depth", "Requests that are waiting.", len(self._admission))
+        yield from (up, active, slots, old_slots, info)
+        yield GaugeMetricFamily("outlen_queue_depth", "Requests that are waiting.", len(snapshot.waiting))
         if self._recorder:
             yield CounterMetricFamily("outlen_traces_lost", "Traces that could not be written.", self._recorder.lost)
 

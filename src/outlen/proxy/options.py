@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from outlen.errors import UsageError
-from outlen.scheduling.policy import DEFAULT_AGEING
+from outlen.scheduling.policy import DEFAULT_MAX_QUEUE, SERVE_DEFAULTS, Policy
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,16 @@ class ServeOptions:
     learn: bool = False
     recording: Recording = field(default_factory=Recording)
 
-    slots: int = 1
-    max_queue: int = 512
-    ageing: float = DEFAULT_AGEING
-    shadow: bool = False
+    slots: int | None = None  # for each loaded LLM; None takes the backend's word, or finds out
+    max_queue: int = DEFAULT_MAX_QUEUE
+    policy: Policy = SERVE_DEFAULTS
+    priorities: Sequence[str] = field(default=(), repr=False)  # CLIENT=LEVEL, where the client may be a key
+    allow_high: Sequence[str] = field(default=(), repr=False)
     stall_s: float = 600.0
+
+    @property
+    def shadow(self) -> bool:
+        return not self.policy.reorder
 
     def __post_init__(self) -> None:
         if self.learn and self.recording.domain is None:

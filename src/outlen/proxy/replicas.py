@@ -42,11 +42,6 @@ class Replica(Facts):
     ejected_until: float = -math.inf
     unavailable: tuple[float, float] | None = None  # the first and the latest of its 503s in a row
     wants_usage: bool = True  # whether to add `include_usage` to streams
-    active: int = 0
-    started: float = 0.0  # when it was last given a request
-    loaded: set[str] = field(default_factory=set)  # the LLMs that it can serve without a load
-    loads: int = 0  # how many we have caused
-    loading: int = 0  # active requests that began with one
     unanswered: dict[asyncio.Timeout, Call] = field(default_factory=dict)  # requests that can still go elsewhere
     answering: dict[asyncio.Timeout, Call] = field(default_factory=dict)  # and those that cannot
 
@@ -82,9 +77,6 @@ class Replica(Facts):
         for other in (*self.unanswered.values(), *self.answering.values()):
             if call.sent and other.sent and other.sent > call.sent:
                 other.behind_s = time.monotonic() - other.sent
-
-    def needs_load(self, llm: str) -> bool:
-        return self.swaps and bool(llm) and llm not in self.loaded
 
 
 def parse_replicas(backends: Sequence[str]) -> list[Replica]:
@@ -170,7 +162,7 @@ class Pool:
     def mark_down(self, replica: Replica, why: str, *, starting: bool = False) -> None:
         if not replica.alive:
             return
-        replica.alive, replica.resident, replica.loaded = False, None, set()
+        replica.alive, replica.resident = False, None
         if replica.server or starting:  # an address that has never answered is more likely wrong than restarting
             self._outage_until = time.monotonic() + OUTAGE_S
         self._identified.discard(replica)
@@ -212,7 +204,6 @@ class Pool:
     async def probe(self, replica: Replica, timeout_s: float = PROBE_TIMEOUT_S) -> bool:
         """Learn whether it is alive, what it is and what it has loaded. False when it does not answer in time."""
         get = partial(self._get, replica)
-        settled = None if replica.loading else replica.loads
         try:
             async with asyncio.timeout(timeout_s):
                 if replica not in self._identified:
@@ -227,8 +218,6 @@ class Pool:
             self.mark_down(replica, f"it answers HTTP {failure}", starting=True)
         else:
             self.mark_up(replica)
-            if settled == replica.loads and replica.resident is not None:
-                replica.loaded = set(replica.resident)
         return True
 
     async def check(self, replica: Replica) -> None:

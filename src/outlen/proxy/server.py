@@ -3,8 +3,10 @@
 from functools import partial
 
 from outlen.proxy import prediction_route, running
+from outlen.proxy.clients import Clients, load_secret
 from outlen.proxy.collecting import Served, make_recorder
 from outlen.proxy.gate import Gate
+from outlen.proxy.learning import recording_for
 from outlen.proxy.notices import Notices
 from outlen.proxy.options import ServeOptions
 from outlen.proxy.predicting import open_predicting
@@ -16,14 +18,15 @@ from outlen.proxy.status import PATHS, Status
 def serve(options: ServeOptions, notices: Notices) -> Served:
     """Until SIGTERM or Ctrl-C."""
     route = running.plan(options.listen, options.backends, options.allow_hosts)
-    recorder = make_recorder(options.recording, notices) if options.recording.wanted else None
+    clients = Clients(load_secret(notices), options.priorities, options.allow_high)
+    recorder = make_recorder(recording_for(options), notices) if options.recording.wanted else None
     with open_predicting(options, recorder, notices) as predicting:
         notices.note(
             f"Predicting with {predicting.model.found.describe()} ({predicting.model.variant}); {_job(options)}."
         )
 
         def make_gate(pool: Pool) -> Gate:
-            scheduler = Scheduler(pool, predicting, options, notices, recorder)
+            scheduler = Scheduler(pool, predicting, clients, options, notices, recorder)
             status = Status(scheduler.snapshot, predicting)
             scheduler.on_finished.append(status.add)
             scheduler.routes |= {("GET", path): status.page for path in PATHS}
@@ -36,6 +39,6 @@ def serve(options: ServeOptions, notices: Notices) -> Served:
 def _job(options: ServeOptions) -> str:
     if not options.backends:
         return "with no --backend, only /outlen/predict and /health are served"
-    return "serving in " + (
-        "arrival order (--shadow)" if options.shadow else f"shortest first, with ageing {options.ageing:g}"
-    )
+    if options.shadow:
+        return "serving in arrival order (--shadow)"
+    return f"serving the shortest first, with --max-overtake {options.policy.max_overtake_s:g}"

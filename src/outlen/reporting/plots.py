@@ -15,7 +15,8 @@ from outlen.common.classes import LABELS
 from outlen.common.table import number, shorten
 from outlen.evaluation.metrics import Band
 from outlen.evaluation.predictions import Predictions
-from outlen.reporting.tables import POLICIES
+from outlen.reporting.queueing import POLICIES
+from outlen.simulation.records import Outcome
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, SKY, ORANGE, GREEN, GREY = "#0072b2", "#56b4e9", "#d55e00", "#009e73", "#9aa3ad"
@@ -152,12 +153,12 @@ def learning_curve(axes: Axes, points: Sequence[Mapping[str, float]]) -> None:
     axes.xaxis.set_major_formatter("{x:,.0f}")
 
 
-def queue(axes: Axes, policies: Mapping[str, Any], statistic: str, title: str) -> None:
-    present = [label for label in LABELS if policies["fcfs"]["classes"][label]]
-    longest = max(own["classes"][label][statistic] for own in policies.values() for label in present)
+def queue(axes: Axes, policies: Mapping[str, Outcome], statistic: str, title: str) -> None:
+    present = [label for label in LABELS if policies["fcfs"].classes[label]]
+    longest = max(getattr(own.classes[label], statistic) for own in policies.values() for label in present)
     unit, size = ("minutes", 60) if longest >= 1000 else ("seconds", 1)  # four digits don't fit over a bar
     for position, ((name, own), colour) in enumerate(zip(policies.items(), (GREY, SKY, BLUE, GREEN), strict=True)):
-        values = [own["classes"][label][statistic] / size for label in present]
+        values = [getattr(own.classes[label], statistic) / size for label in present]
         bars = axes.bar(
             np.arange(len(present)) + 0.22 * (position - 1.5), values, 0.2, color=colour, label=POLICIES[name]
         )

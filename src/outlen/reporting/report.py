@@ -16,10 +16,9 @@ from outlen.evaluation.assess import Evaluation, assess
 from outlen.evaluation.predictions import Predictions, predict_traces
 from outlen.evaluation.tables import breakdown_tables, comparison_table, metrics_table
 from outlen.inference.model import load
-from outlen.reporting import plots, tables
+from outlen.reporting import plots, queueing
 from outlen.reporting.pages import render
-from outlen.reporting.tables import Result
-from outlen.scheduling.policy import DEFAULT_AGEING
+from outlen.simulation.records import Simulation
 from outlen.simulation.simulate import Scenario, simulate
 from outlen.traces.record import Trace, now
 from outlen.zoo import card
@@ -86,7 +85,7 @@ def _write(
 ) -> Path:
     manifest, metrics = predictions.manifest, result.metrics
     proven = _proven(result, manifest if is_run else None)
-    steady = simulate(predictions, Scenario(requests=6000, seeds=5, ageing=DEFAULT_AGEING), sweep_ageing=False)
+    steady = simulate(predictions, Scenario(requests=6000, seeds=5), sweep_ageing=False)
     scores = _Section(
         "Scores",
         tables=[metrics_table(metrics, result.baselines["prompt_length"]), *breakdown_tables(result.breakdown)],
@@ -103,7 +102,7 @@ def _write(
     name = Path(result.model).name
     if manifest:
         name = f"{manifest.name}:{manifest.version}" if manifest.version else manifest.name
-    gains = steady["policies"]["predicted"]["gains"]
+    gains = steady.policies["predicted"].gains
     page = render(
         "report.html",
         title=f"{'Training' if is_run else 'Evaluation'} report: {name}",
@@ -115,7 +114,7 @@ def _write(
             (number(metrics.tau, ".2f"), "Kendall's tau-b: 0 is a coin, 1 is perfect"),
             (number(metrics.pair_accuracy, ".0%"), "of (short, long) pairs in the right order"),
             (number(metrics.p90_coverage, ".0%"), "of answers within p90_tokens, which should be 90%"),
-            (number(gains["mean_wait_change"] if proven else None, "+.0%"), "mean wait at load 0.8, simulated"),
+            (number(gains.mean_wait_change if proven else None, "+.0%"), "mean wait at load 0.8, simulated"),
         ],
         warnings=[*(card.all_warnings(manifest) if manifest and is_run else ()), *result.notes],
         sections=sections,
@@ -167,20 +166,20 @@ def _predictions(predictions: Predictions, result: Evaluation) -> _Section:
     return _Section("Predictions", plots=found)
 
 
-def _queue(predictions: Predictions, steady: Result, proven: bool) -> _Section:
-    burst = simulate(predictions, Scenario(burst=100, seeds=30, ageing=DEFAULT_AGEING))
+def _queue(predictions: Predictions, steady: Simulation, proven: bool) -> _Section:
+    burst = simulate(predictions, Scenario(burst=100, seeds=30))
     # Under steady load the median hides what long requests pay.
     mean, median = ("mean_latency_s", "mean latency"), ("p50_latency_s", "median latency")
     found = [
-        _plot("At load 0.8", tables.queue_setup(steady), plots.queue, steady["policies"], *mean),
-        _plot("In a burst", tables.queue_setup(burst), plots.queue, burst["policies"], *median),
+        _plot("At load 0.8", queueing.queue_setup(steady), plots.queue, steady.policies, *mean),
+        _plot("In a burst", queueing.queue_setup(burst), plots.queue, burst.policies, *median),
     ]
-    table = tables.policy_table(steady)
+    table = queueing.policy_table(steady)
     table = replace(table, title=f"At load 0.8. {table.title}")
-    text = " ".join(tables.queue_advice(steady)) if proven else _UNPROVEN
+    text = " ".join(queueing.queue_advice(steady)) if proven else _UNPROVEN
     return _Section(
         "How much less would people wait?",
-        [f"{text} For your own load and slots, run `outlen simulate`.", " ".join(tables.queue_basis(steady))],
+        [f"{text} For your own load and slots, run `outlen simulate`.", " ".join(queueing.queue_basis(steady))],
         found,
         [table],
     )

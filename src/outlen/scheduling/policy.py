@@ -1,99 +1,178 @@
-"""The queue policy, shared by `simulate` and `serve`: shortest expected time first, with continuous ageing.
+"""The queue policy, shared by `simulate` and `serve`: shortest expected time first, within a bound.
 
-A waiting request's rank is `expected_s - ageing * seconds waited`, lowest first. Every request ages at the same rate,
-so the order of two never changes, and a heap on `expected_s + ageing * arrival` holds it. Hence the bound on a wait:
-nothing that arrives more than `expected_s / ageing` seconds after a request is served before it (a swap that it
-needs counts as part of `expected_s`). Requests that arrive together age together, so a burst stays sorted, where a
-promotion time-out would return it to arrival order.
+Requests are ordered by priority, then by whether their client keeps the backend full, then by
+`expected seconds - ageing * seconds waited`. One rule stands above that order: work that arrives later may delay a
+request by at most `max_overtake_s` plus the wait that arrival order would have given it. The allowance grows with the
+queue because that is when sorting gains most; a fixed time limit would turn every long queue back to arrival order.
 """
 
-import heapq
-import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from bisect import insort
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from operator import attrgetter
 from typing import Generic, TypeVar
 
-DEFAULT_AGEING = 0.03
-"""About 33 seconds of waiting make up for one of expected work. docs/simulating.md measures the alternatives."""
+DEFAULT_AGEING = 0.01
+"""100 seconds of waiting make up for one of expected work. It trims the longest waits at little cost to the mean."""
+DEFAULT_MAX_OVERTAKE_S = 20.0
+DEFAULT_MAX_QUEUE = 512
+BUSY_AFTER_IN_A_ROW = 3
+BUSY_AFTER_IN_ALL = 24
+"""A client keeps the backend full once it has sent this many requests without a pause, or this many in all, beyond its
+first for each slot, and always had one open. A lower count would take chance crowds for batch jobs, and holding those
+back gives up a third of what sorting saves."""
+LOW_PATIENCE = 5
+"""A request of low priority lets the other priorities overtake it for this many times as long."""
 
-Item = TypeVar("Item", bound=Hashable)
-_Entry = tuple[float, int, Item]
+
+class Priority(IntEnum):
+    high = 0
+    normal = 1
+    low = 2
 
 
-class Queue(Generic[Item]):
-    """Waiting items, which must be hashable and distinct. Ties go in order of arrival. Not thread-safe.
+@dataclass(frozen=True)
+class Policy:
+    ageing: float = DEFAULT_AGEING
+    max_overtake_s: float = DEFAULT_MAX_OVERTAKE_S  # infinity lifts the bound
+    reorder: bool = True
 
-    For first come first served, push everything with `expected_s=0`.
-    """
+    def __post_init__(self) -> None:
+        if not (0 <= self.ageing < math.inf and self.max_overtake_s >= 0):
+            raise ValueError(f"ageing must be finite, and neither it nor max_overtake_s negative: {self}")
 
-    def __init__(self, ageing: float = DEFAULT_AGEING) -> None:
-        if not 0 <= ageing < math.inf:
-            raise ValueError(f"ageing must be a finite number, 0 or more, not {ageing}")
-        self.ageing = ageing
-        self._heaps: dict[Hashable, list[_Entry[Item]]] = {}
-        self._waiting: dict[Item, int] = {}  # an entry is live while its ticket is here
-        self._tickets = itertools.count()
-        self._removed = 0
+    @property
+    def together_s(self) -> float:
+        """Requests that arrive this close to each other sort freely."""
+        return min(self.max_overtake_s / DEFAULT_MAX_OVERTAKE_S, 1.0)
 
-    def __len__(self) -> int:
-        return len(self._waiting)
 
-    def __contains__(self, item: object) -> bool:
-        return item in self._waiting
+SERVE_DEFAULTS = Policy()
+ARRIVAL_ORDER = Policy(reorder=False)
 
-    def __iter__(self) -> Iterator[Item]:
-        """A snapshot of the waiting items, in the order that they were pushed."""
-        return iter(list(self._waiting))
 
-    def push(self, item: Item, expected_s: float, now: float, llm: Hashable = None) -> None:
-        """`now` is the arrival, in seconds on any steady clock. Push a retry with its first arrival to keep its age."""
-        rank = expected_s + self.ageing * now
-        if not math.isfinite(rank):
-            raise ValueError(f"expected_s and now must be finite, not {expected_s} and {now}")
-        if item in self._waiting:
-            raise ValueError("the item is already waiting")
-        ticket = self._waiting[item] = next(self._tickets)
-        heapq.heappush(self._heaps.setdefault(llm, []), (rank, ticket, item))
+@dataclass(eq=False, slots=True)
+class _Account:
+    """One client's requests of one priority, for as long as any of them is waiting or running."""
 
-    def pop(self, swap_s: Callable[[Hashable], float] | None = None) -> Item | None:
-        """Take the next item, or None when there is none that the caller can serve.
+    tier: int  # lower goes first: twice the priority, plus one when busy
+    open: int = 0
+    sent: int = 0
+    in_a_row: int = 0  # each sent right after the last was sent or answered
+    active: float = -math.inf  # when that last happened
+    served_s: float = 0.0  # while busy; busy clients share the slots evenly by it
 
-        `swap_s(llm)` is the extra time that the free replica needs for that LLM: 0 when it is loaded, the cost of a
-        swap when it is not, and infinity when the replica must not take it.
-        """
-        heap = self._best(swap_s)
-        if heap is None:
-            return None
-        item = heapq.heappop(heap)[2]
-        del self._waiting[item]
-        return item
 
-    def peek(self, swap_s: Callable[[Hashable], float] | None = None) -> Item | None:
-        """What `pop` would return."""
-        heap = self._best(swap_s)
-        return None if heap is None else heap[0][2]
+@dataclass(eq=False, slots=True)
+class Job:
+    """Times are seconds on any steady clock."""
 
-    def remove(self, item: Item) -> bool:
-        """Drop a waiting item, and say whether it was there."""
-        if self._waiting.pop(item, None) is None:
-            return False
-        self._removed += 1
-        # Dead entries leave when they reach the top. Sweep too, or a stalled queue would keep every one alive.
-        if self._removed > len(self._waiting):
-            live = {llm: sorted(filter(self._is_live, heap)) for llm, heap in self._heaps.items()}
-            self._heaps, self._removed = {llm: heap for llm, heap in live.items() if heap}, 0
-        return True
+    arrived: float
+    client: Hashable = ""
+    priority: Priority = Priority.normal
+    cost_s: float = 0.0  # how long it is expected to hold a slot; set by `Queue.price`
 
-    def _is_live(self, entry: _Entry[Item]) -> bool:
-        return self._waiting.get(entry[2]) == entry[1]
+    rank: float = field(default=0.0, init=False)
+    allowance_s: float = field(default=0.0, init=False)  # for being overtaken, as of `counted`
+    counted: float = field(default=0.0, init=False)
+    account: _Account = field(init=False)
 
-    def _best(self, swap_s: Callable[[Hashable], float] | None) -> list[_Entry[Item]] | None:
-        best, lowest = None, (math.inf, -1)
-        for llm, heap in list(self._heaps.items()):
-            while heap and not self._is_live(heap[0]):
-                heapq.heappop(heap)
-            if not heap:
-                del self._heaps[llm]
-            elif (rank := (heap[0][0] + (swap_s(llm) if swap_s else 0.0), heap[0][1])) < lowest:
-                best, lowest = heap, rank
+
+J = TypeVar("J", bound=Job)
+_ARRIVED, _RANK = attrgetter("arrived"), attrgetter("rank")
+
+
+class Queue(Generic[J]):
+    """A job is added, started, perhaps put back and started again, and in the end closed. Not thread-safe."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.waiting: list[J] = []  # oldest first
+        self._accounts: dict[Hashable, _Account] = {}
+        self._together_s = policy.together_s
+
+    def add(self, job: J, slots: int) -> None:
+        """`slots` is how many requests the whole deployment runs at once."""
+        key = job.client, job.priority
+        if (account := self._accounts.get(key)) is None:
+            account = self._accounts[key] = _Account(2 * job.priority)
+        account.open += 1
+        account.sent += 1
+        account.in_a_row = account.in_a_row + 1 if job.arrived - account.active <= self._together_s else 1
+        account.active = job.arrived
+        busy = account.in_a_row >= slots + BUSY_AFTER_IN_A_ROW or account.sent >= slots + BUSY_AFTER_IN_ALL
+        if busy and not account.tier % 2:
+            peers = [other.served_s for other in self._accounts.values() if other.tier == account.tier + 1]
+            account.tier, account.served_s = account.tier + 1, min(peers, default=0.0)
+        job.account, job.allowance_s, job.counted = account, self.policy.max_overtake_s, job.arrived
+        self.price(job, job.cost_s)
+        self.put_back(job)
+
+    def put_back(self, job: J) -> None:
+        insort(self.waiting, job, key=_ARRIVED)
+
+    def price(self, job: J, cost_s: float, harm_s: float = 0.0) -> None:
+        """`harm_s` is the further work that starting it now would make for others."""
+        job.cost_s, job.rank = cost_s, cost_s + harm_s + self.policy.ageing * job.arrived
+
+    def choose(self, offered: Sequence[J], slots: int) -> J:
+        """Which of the waiting jobs that could take a free slot, oldest first, should have it."""
+        if len(offered) == 1 or not self.policy.reorder:
+            return offered[0]
+        order = _RANK if len(self._accounts) == 1 else _order
+        best = min(offered, key=order)
+        while due := self._due_before(best, offered, slots):
+            best = min(due, key=order)
         return best
+
+    def _due_before(self, best: J, offered: Sequence[J], slots: int) -> list[J]:
+        """The older jobs that cannot afford to let `best` go first.
+
+        A job of a better tier, or one that came with them, passes those that have any allowance left. Otherwise a
+        person's long question could never pass a batch job's short ones.
+        """
+        due, ahead_s = [], 0.0
+        tier, before = best.account.tier, best.arrived - self._together_s
+        for job in offered:
+            if job is best:
+                break
+            left_s = job.allowance_s * slots + ahead_s  # arrival order would also make it wait for those ahead
+            if left_s < best.cost_s and (left_s < 0 or (job.arrived < before and job.account.tier <= tier)):
+                due.append(job)
+            ahead_s += job.cost_s
+        return due
+
+    def start(self, job: J) -> None:
+        self.waiting.remove(job)
+        if job.account.tier % 2:
+            job.account.served_s += job.cost_s
+
+    def count_wait(self, ended: J, now: float, rivals: Iterable[J]) -> None:
+        """Put the time that `rivals` have waited for this slot down to the job that held it.
+
+        Behind an older job it is a wait that arrival order would have given too, and behind a newer one it is being
+        overtaken. These are real seconds, so wrong predictions do not loosen the bound.
+        """
+        ended.account.active = now
+        if not self.policy.reorder:
+            return
+        arrived, together = ended.arrived, ended.arrived - self._together_s
+        patience = 1 if ended.priority is Priority.low else LOW_PATIENCE
+        for job in rivals:
+            if job.arrived >= arrived:
+                job.allowance_s += now - job.counted
+            elif job.arrived < together:
+                job.allowance_s -= (now - job.counted) / (patience if job.priority is Priority.low else 1)
+            job.counted = now
+
+    def close(self, job: J) -> None:
+        """For a job that is no longer waiting or running."""
+        job.account.open -= 1
+        if not job.account.open:
+            del self._accounts[job.client, job.priority]
+
+
+def _order(job: Job) -> tuple[int, float]:
+    return job.account.tier, job.account.served_s + job.rank

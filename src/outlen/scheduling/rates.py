@@ -21,12 +21,6 @@ class Speed:
     def seconds(self, context_tokens: float, output_tokens: float) -> float:
         return context_tokens / self.prefill_tokens_per_s + output_tokens / self.output_tokens_per_s
 
-    def differs(self, other: "Speed") -> bool:
-        """Whether the change is large enough to be worth ranking the queue again."""
-        prefill = self.prefill_tokens_per_s / other.prefill_tokens_per_s
-        output = self.output_tokens_per_s / other.output_tokens_per_s
-        return not (0.9 < prefill < 1.1 and 0.9 < output < 1.1)
-
 
 @dataclass(frozen=True)
 class Timing:
@@ -39,7 +33,7 @@ class Timing:
     prefill_s: float = 0.0
     output_s: float = 0.0
     load_s: float = 0.0
-    cached_tokens: int | None = field(default=None, kw_only=True)  # of the context, where the server tells
+    cached_tokens: float | None = field(default=None, kw_only=True)  # of the context, where the server tells
 
 
 class _Ratio:
@@ -58,8 +52,7 @@ class _Ratio:
 
 
 class _Learner:
-    def __init__(self) -> None:
-        default = Speed()
+    def __init__(self, default: Speed) -> None:
         self.prefill = _Ratio(1 / default.prefill_tokens_per_s, weight=50)
         self.output = _Ratio(1 / default.output_tokens_per_s, weight=2)
         self.load = _Ratio(default.load_s, weight=0.1)
@@ -70,9 +63,12 @@ class _Learner:
 
 
 class Rates:
-    def __init__(self) -> None:
+    def __init__(self, default: Speed | None = None) -> None:
+        self._default = default or Speed()
         self._learners: OrderedDict[str, _Learner] = OrderedDict()
-        self._any = _Learner()  # for an LLM that has not answered yet, this machine's speed beats the default
+        self._any = _Learner(
+            self._default
+        )  # for an LLM that has not answered yet, this machine's speed beats the default
 
     def speed(self, llm: str) -> Speed:
         return self._learners.get(llm, self._any).speed
@@ -80,11 +76,9 @@ class Rates:
     def known(self) -> dict[str, Speed]:
         return {llm: learner.speed for llm, learner in self._learners.items()}
 
-    def learn(self, llm: str, timing: Timing | None, *, swapped: bool) -> None:
+    def learn(self, llm: str, timing: Timing, *, swapped: bool) -> None:
         """Prefer the server's own timings. Without them, split what the proxy saw."""
-        if timing is None:
-            return
-        known, context = self.speed(llm), timing.context_tokens
+        known, context = self.speed(llm), max(timing.context_tokens - (timing.cached_tokens or 0), 0)
         prefill_s, output_s, load_s = timing.prefill_s, timing.output_s, timing.load_s
         if not output_s:
             if (before := timing.first_output_s) is not None:
@@ -93,12 +87,13 @@ class Rates:
             elif not swapped:
                 share = known.seconds(context, 0) / known.seconds(context, timing.output_tokens)
                 prefill_s, output_s = timing.total_s * share, timing.total_s * (1 - share)
-        learner = self._learners.setdefault(llm, _Learner())
+        learner = self._learners.setdefault(llm, _Learner(self._default))
         self._learners.move_to_end(llm)
         if len(self._learners) > MAX_LLMS:
             self._learners.popitem(last=False)
         for each in (learner, self._any):
-            each.prefill.add(prefill_s, context)
+            if context >= timing.context_tokens / 2:  # the time for a few new tokens is mostly overhead
+                each.prefill.add(prefill_s, context)
             each.output.add(output_s, timing.output_tokens)
             if swapped or load_s > _WARM_LOAD_S:
                 each.load.add(load_s, 1)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from outlen.evaluation.metrics import Floats
 from outlen.evaluation.predictions import Predictions, context_tokens, token_caps
 from outlen.simulation.kv import Optimistic, Planning, Request, Reserving, footprint, run_engine
 from outlen.simulation.queueing import mean_over_seeds, ratio_over_seeds
+from outlen.simulation.records import KvSetup, KvSimulation, RuleOutcome
 
 MAX_RUNNING = 20_000
 """A cache that holds more requests than this at once would take minutes to simulate."""
@@ -24,8 +24,7 @@ def simulate_kv(
     requests: int | None = None,
     seeds: int | None = None,
     seed: int = 0,
-) -> dict[str, Any]:
-    """The result of `outlen simulate --kv-tokens N --json`."""
+) -> KvSimulation:
     notes = list(predictions.notes)
     prompts = context_tokens(predictions)
     fits = prompts < capacity
@@ -55,14 +54,14 @@ def simulate_kv(
         "traces": (prompts, tokens, caps, p90),
     }
     found = {name: compare(*columns, capacity, requests, seeds or 5, seed) for name, columns in workloads.items()}
-    setup = {
-        "kv_tokens": capacity,
-        "max_tokens": int(np.median(caps)),
-        "equal_prompt_tokens": int(prompt[0]),
-        "equal_output_tokens": int(length[0]),
-        "seeds": seeds or 5,
-    }
-    return {**predictions.about, "setup": setup, "kv": found, "notes": notes}
+    setup = KvSetup(
+        kv_tokens=capacity,
+        max_tokens=int(np.median(caps)),
+        equal_prompt_tokens=int(prompt[0]),
+        equal_output_tokens=int(length[0]),
+        seeds=seeds or 5,
+    )
+    return KvSimulation(**vars(predictions.subject), setup=setup, kv=found, notes=notes)
 
 
 def compare(
@@ -74,7 +73,7 @@ def compare(
     requests: int | None = None,
     seeds: int = 5,
     seed: int = 0,
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, RuleOutcome]:
     """Each rule's outcome on the same stream of requests, which is drawn from the given rows."""
     mean_footprint = float(np.mean([footprint(int(p), int(t)) for p, t in zip(prompts, tokens, strict=True)]))
     gap = mean_footprint / capacity  # between admissions, in steps, at the ceiling of throughput
@@ -100,7 +99,7 @@ def compare(
             outcomes.append(asdict(run_engine(stream(planned, number), capacity, admission, count)))
         return {name: np.array([outcome[name] for outcome in outcomes]) for name in outcomes[0]}
 
-    results: dict[str, dict[str, Any]] = {}
+    results: dict[str, RuleOutcome] = {}
     optimistic = run("optimistic", tokens, False)
     for rule, planned in {"optimistic": tokens, "max_tokens": caps, "p90": p90, "oracle": tokens}.items():
         if planned is None:
@@ -118,6 +117,7 @@ def compare(
             interval[1] = min(interval[1], 1.0)  # the ceiling
         before = optimistic["efficiency"]
         pairs["change_from_optimistic"] = ratio_over_seeds(outcome["efficiency"] - before, before)
-        results[rule] = {name: mean for name, (mean, _) in pairs.items()}
-        results[rule] |= {"paced": paced, "intervals": {name: interval for name, (_, interval) in pairs.items()}}
+        intervals = {name: interval for name, (_, interval) in pairs.items()}
+        means = {name: mean or 0.0 for name, (mean, _) in pairs.items()}
+        results[rule] = RuleOutcome(**means, paced=paced, intervals=intervals)
     return results

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from outlen.evaluation.metrics import Floats
-from outlen.scheduling.policy import DEFAULT_AGEING
+from outlen.scheduling.policy import ARRIVAL_ORDER
 from outlen.simulation import queueing
 from outlen.simulation.observed_backend import NOISE_S, Lane
 from outlen.simulation.observed_visits import Visits, numbered
@@ -22,9 +22,9 @@ def replay(visits: Visits, wait: Floats, lanes: Sequence[Lane], expected: Floats
             before = np.interp(visits["arrived"][rows], lane.moments, lane.stalled)
             arrivals = np.maximum.accumulate(visits["arrived"][rows] - before)
             if expected is None:
-                own = queueing.waits(arrivals, service[rows], np.zeros(len(rows)), slots)
+                own = queueing.waits(arrivals, service[rows], np.zeros(len(rows)), slots, ARRIVAL_ORDER)
             else:
-                own = queueing.waits(arrivals, service[rows], expected[rows], slots, DEFAULT_AGEING)
+                own = queueing.waits(arrivals, service[rows], expected[rows], slots)
             after = lane.stalled[np.searchsorted(clock, arrivals + own + NOISE_S / 10) - 1]
             result[rows] = own + np.maximum(after - before, 0)
     return np.where(gave_up(visits, wait), np.minimum(result, wait), result)

@@ -2,55 +2,61 @@
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from outlen.evaluation.metrics import Floats
-from outlen.scheduling.policy import Queue
-
-Interval = list[float] | None
+from outlen.scheduling.policy import DEFAULT_MAX_QUEUE, SERVE_DEFAULTS, Job, Policy, Priority, Queue
+from outlen.simulation.records import Interval
 
 # Student's t at 97.5% by degrees of freedom. It is near linear in 1/df, and SciPy is not in the base install.
 _T = {math.inf: 1.960, 30: 2.042, 10: 2.228, 6: 2.447, 5: 2.571, 4: 2.776, 3: 3.182, 2: 4.303, 1: 12.706}
 
 
-def waits(arrivals: Floats, service: Floats, expected: Floats, slots: int = 1, ageing: float = 0.0) -> Floats:
+@dataclass(eq=False, slots=True)
+class _Numbered(Job):
+    number: int = 0
+
+
+def waits(
+    arrivals: Floats,
+    service: Floats,
+    expected: Floats,
+    slots: int = 1,
+    policy: Policy = SERVE_DEFAULTS,
+    *,
+    clients: Sequence[Hashable] | None = None,
+    priorities: Sequence[Priority] | None = None,
+) -> Floats:
     """Each request's seconds in the queue. `arrivals` is sorted, and a started request is never interrupted.
 
-    As in `serve`, a request that finds a free slot takes it, even if a shorter one arrives an instant later.
+    As in `serve`, a request that finds a free slot takes it, even if a shorter one arrives an instant later. Those that
+    find the queue full wait their turn to join it, as clients that try again after a 429 would.
     """
-    arrive, needs, ranks = arrivals.tolist(), service.tolist(), expected.tolist()
-    started = list(arrive)
-    free = [-math.inf] * min(slots, len(arrive))  # a heap: when each slot finishes its request
-    queue: Queue[int] = Queue(ageing)
-    waiting = 0
-    for request, now in enumerate([*arrive, math.inf]):
-        while waiting and free[0] <= now:
-            chosen = queue.pop()
-            assert chosen is not None
-            waiting -= 1
-            started[chosen] = free[0]
-            heapq.heapreplace(free, free[0] + needs[chosen])
-        if request == len(arrive):
-            break
-        if free[0] <= now:
-            heapq.heapreplace(free, now + needs[request])
+    arrive, needs, costs = [*arrivals.tolist(), math.inf], service.tolist(), expected.tolist()
+    started = arrive[:-1]
+    queue: Queue[_Numbered] = Queue(policy)
+    waiting = queue.waiting
+    running: list[tuple[float, int, _Numbered]] = []  # a heap, by when each ends
+    now, number = -math.inf, 0
+    while number < len(needs) or waiting:
+        if running and (running[0][0] <= arrive[number] or len(waiting) >= DEFAULT_MAX_QUEUE):
+            now, _, ended = heapq.heappop(running)
+            queue.count_wait(ended, now, waiting)
+            queue.close(ended)
         else:
-            queue.push(request, ranks[request], now)
-            waiting += 1
+            now = max(now, arrive[number])
+            client, priority = clients[number] if clients else "", priorities[number] if priorities else Priority.normal
+            queue.add(_Numbered(arrive[number], client, priority, costs[number], number), slots)
+            number += 1
+        if waiting and len(running) < slots:
+            job = queue.choose(waiting, slots)
+            queue.start(job)
+            started[job.number] = now
+            heapq.heappush(running, (now + needs[job.number], job.number, job))
     return np.asarray(started - arrivals)
-
-
-def separate_waits(
-    arrivals: Floats, service: Floats, expected: Floats, queues: int, slots: int, ageing: float
-) -> Floats:
-    """Like `waits`, but requests are dealt in turn to several queues, each with `slots` slots of its own."""
-    result = np.empty(len(arrivals))
-    for first in range(min(queues, len(arrivals))):
-        own = slice(first, None, queues)
-        result[own] = waits(arrivals[own], service[own], expected[own], slots, ageing)
-    return result
 
 
 def mean_over_seeds(values: Sequence[float] | Floats) -> tuple[float, Interval]:

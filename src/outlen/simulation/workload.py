@@ -9,6 +9,8 @@ from outlen.common.classes import LABELS
 from outlen.errors import OutlenError
 from outlen.evaluation.metrics import Floats, Ints, known_classes
 from outlen.evaluation.predictions import Predictions, context_tokens, token_caps
+from outlen.scheduling.policy import ARRIVAL_ORDER, Priority
+from outlen.simulation.sharing import Sharing, cached_waits, find_sharing
 from outlen.traces.record import Trace
 
 DEFAULT_RATE = 30.0
@@ -17,9 +19,13 @@ DEFAULT_RATE = 30.0
 
 @dataclass(frozen=True)
 class Workload:
-    service: Floats
+    service: Floats  # with `sharing`, as it would be in arrival order
+    generation: Floats
+    sharing: Sharing | None
+    clients: list[str]
+    priorities: list[Priority]
     classes: Ints
-    beliefs: dict[str, Floats]  # by policy, the seconds that it expects of each request
+    beliefs: dict[str, Floats]  # by policy, the seconds that it expects of each request; with `sharing`, of its output
     measured_rows: int
     measured_tokens_per_second: float | None
     overlapped: bool  # the measured requests ran beside one another
@@ -27,8 +33,13 @@ class Workload:
 
 
 def build_workload(
-    predictions: Predictions, tokens_per_second: float | None = None, ignore_timings: bool = False
+    predictions: Predictions,
+    tokens_per_second: float | None = None,
+    ignore_timings: bool = False,
+    in_order: bool = False,
 ) -> Workload:
+    """`in_order` is for traces that will arrive at their own times."""
+    traces = predictions.traces
     tokens = np.maximum(predictions.actual, 1)
     generation = np.array([0.0 if ignore_timings else _generation_s(trace) for trace in predictions.traces])
     measured = generation > 0
@@ -36,6 +47,9 @@ def build_workload(
     rate = tokens_per_second or measured_rate or DEFAULT_RATE
     generation = np.where(measured, generation, tokens / rate)
     prefill = np.array([(trace.prefill_ms or 0.0) / 1000 for trace in predictions.traces]) * measured
+    sharing = find_sharing(traces, np.array([_prefill_s(trace) for trace in traces]) * measured, generation, in_order)
+    if sharing:  # the queue then works out each prefill
+        prefill = np.zeros(len(traces))
     service = prefill + generation
 
     if predictions.expected is None:
@@ -59,7 +73,29 @@ def build_workload(
     # A cut-off answer held its slot only until the cut, so here it counts at its recorded length.
     classes = known_classes(predictions.actual, None, predictions.thresholds)
     overlapped = _overlapped(predictions.traces, generation * measured)
-    return Workload(service, classes, beliefs, int(measured.sum()), measured_rate, overlapped, float(rate))
+    clients = [str((trace.extra or {}).get("client", "")) for trace in traces]
+    levels = [str((trace.extra or {}).get("priority")) for trace in traces]
+    priorities = [Priority.__members__.get(level, Priority.normal) for level in levels]
+    if sharing:
+        stamps = np.array([trace.timestamp or 0.0 for trace in traces])
+        rows = np.argsort(stamps, kind="stable") if in_order else np.random.default_rng(0).permutation(len(traces))
+        apart = np.arange(len(rows), dtype=np.float64) * 1e6  # so far that none waits
+        own = generation[rows]
+        service[rows] = cached_waits(apart, rows, sharing, own, own, 1, 1, ARRIVAL_ORDER, clients, priorities)[1]
+        beliefs["oracle"] = generation
+    return Workload(
+        service,
+        generation,
+        sharing,
+        clients,
+        priorities,
+        classes,
+        beliefs,
+        int(measured.sum()),
+        measured_rate,
+        overlapped,
+        float(rate),
+    )
 
 
 def _overlapped(traces: Sequence[Trace], seconds: Floats) -> bool:
@@ -78,6 +114,10 @@ def _generation_s(trace: Trace) -> float:
     if trace.latency_ms and trace.ttft_ms and trace.latency_ms - trace.ttft_ms > 0.1 * (trace.output_tokens or 0):
         return (trace.latency_ms - trace.ttft_ms) / 1000  # any faster, and the reply came in one piece
     return 0.0
+
+
+def _prefill_s(trace: Trace) -> float:
+    return max(trace.prefill_ms or (trace.ttft_ms or 0) - (trace.queue_ms or 0) - (trace.load_ms or 0), 0) / 1000
 
 
 def _as_seconds(key: Floats, service: Floats) -> Floats:

@@ -1,0 +1,156 @@
+"""A replica as the scheduler sees it: a lane of slots for each loaded LLM, and what its replies have shown."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from outlen.scheduling.cache import Prefix, PromptCache, cached_tokens
+from outlen.scheduling.policy import Job
+from outlen.scheduling.rates import MAX_LLMS, Rates, Timing
+from outlen.scheduling.residency import Residency
+from outlen.scheduling.slots import SlotCount
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Ticket(Job):
+    """A request, by what its cost depends on."""
+
+    llm: str = ""
+    context_tokens: float = 0.0
+    expected_tokens: float = 0.0
+    prefix: Prefix = ()
+    may_use: Callable[[int], bool] | None = None  # takes a replica's number; None allows all
+    run: "Run | None" = None  # while it holds a slot
+
+
+@dataclass(eq=False)
+class Lane:
+    learnt: SlotCount
+    cache: PromptCache = field(default_factory=PromptCache)
+    running: list[Ticket] = field(default_factory=list)
+    fastest: float = 0.0  # tokens a second, of any whole reply
+
+
+@dataclass(eq=False)
+class Run:
+    replica: "ReplicaState"
+    lane: Lane
+    started: float
+    ahead: list["Run"]  # those on the replica when it was sent, until it is seen to have begun
+    position: int  # how many were then in its lane, itself included
+    trial: bool  # whether it may have to wait in the backend
+    loads: bool
+    cached_tokens: float  # as supposed
+    match: tuple[float, int]  # see PromptCache.best_match
+    llm: str
+    began: bool = False
+    ended: float = math.inf
+
+
+class ReplicaState:
+    def __init__(self, number: int, slots: int | None, trial_pause_s: float = 1.0) -> None:
+        self.number = number
+        self.told_slots = slots  # for each loaded LLM; None has them learnt
+        self.swaps = False  # if not, one lane serves every name
+        self.residency = Residency()
+        self.lanes: dict[str, Lane] = {}
+        self.used = -math.inf
+        self._trial_pause_s = trial_pause_s
+
+    def lane(self, llm: str) -> Lane:
+        """A request that names no LLM is taken to be for the one used last."""
+        name = (llm or "".join(self.residency.loaded[-1:])) if self.swaps else ""
+        if name not in self.lanes:
+            if len(self.lanes) >= MAX_LLMS:  # the names are the clients' own
+                self.lanes = {k: v for k, v in self.lanes.items() if v.running or k in self.residency.loaded}
+            self.lanes[name] = Lane(SlotCount(self._trial_pause_s))
+        return self.lanes[name]
+
+    def slots(self, lane: Lane) -> int:
+        return self.told_slots or lane.learnt.count
+
+    def most_slots(self) -> int:
+        return self.told_slots or max([lane.learnt.count for lane in self.lanes.values()], default=1)
+
+    def running(self) -> list[Ticket]:
+        return [ticket for lane in self.lanes.values() for ticket in lane.running]
+
+    def needs_load(self, llm: str) -> bool:
+        return self.swaps and bool(llm) and llm not in self.residency.loaded
+
+    def cached(self, ticket: Ticket) -> float:
+        if not ticket.prefix or self.needs_load(ticket.llm):
+            return 0.0
+        lane = self.lane(ticket.llm)
+        return min(cached_tokens(ticket.prefix, lane.cache.kept(self.slots(lane))), ticket.context_tokens)
+
+    def start(self, ticket: Ticket, now: float, *, trial: bool) -> None:
+        lane, loads = self.lane(ticket.llm), self.needs_load(ticket.llm)
+        if loads:
+            lane.cache.clear()
+        ticket.run = Run(
+            self,
+            lane,
+            now,
+            ahead=[other.run for other in self.running() if other.run],
+            position=len(lane.running) + 1,
+            trial=trial,
+            loads=loads,
+            cached_tokens=self.cached(ticket),
+            match=lane.cache.best_match(ticket.prefix),
+            llm=ticket.llm,
+        )
+        lane.running.append(ticket)
+        lane.cache.add(ticket.prefix)
+        if self.swaps and ticket.llm:
+            self.residency.use(ticket.llm, now)
+        self.used = now
+
+    def began(self, run: Run, by: float, now: float) -> None:
+        """Its answer had begun `by` then. A backend starts requests in order, so those sent before it had begun too."""
+        if run.began:
+            return
+        beside = [other for other in run.ahead if other.ended > by]
+        run.lane.learnt.learn(run.position, 1 + sum(other.lane is run.lane for other in beside), now)
+        self.residency.answered(run.llm, {other.llm for other in beside}, {other.llm for other in run.ahead}, now)
+        run.began, run.ahead = True, []
+
+    def end(self, ticket: Ticket, now: float, timing: Timing | None, rates: Rates) -> None:
+        """`timing` is None unless it ended with a whole answer."""
+        run = ticket.run
+        assert run is not None
+        if timing:
+            # Without the server's word, an answer took at least half as long as the fastest so far would suggest.
+            least_s = timing.output_tokens / run.lane.fastest / 2 if run.lane.fastest else 0.0
+            self.began(run, max(now - (0.8 * timing.output_s or least_s), run.started), now)
+            if not run.loads and (timing.output_s or not run.trial):
+                run.lane.fastest = max(run.lane.fastest, timing.output_tokens / max(timing.total_s, 1e-6))
+            if timing.output_s or not run.trial:  # the proxy's own clock would count a wait inside the backend
+                rates.learn(ticket.llm, _with_cache(ticket, run, timing, rates), swapped=run.loads)
+        elif run.loads and not run.began:
+            self.residency.failed(ticket.llm)
+        if len(run.lane.running) > self.slots(run.lane):
+            run.lane.learnt.pause(now)
+        run.lane.running.remove(ticket)
+        run.ended, run.ahead, ticket.run = now, [], None
+
+
+def _with_cache(ticket: Ticket, run: Run, timing: Timing, rates: Rates) -> Timing:
+    """Learn whether the cache still had the prompt, and fill in the cached tokens where the server does not tell."""
+    shared, age = run.match
+    share = min(shared / max(ticket.context_tokens, 1), 1.0)
+    if share < 0.5:  # too little to tell a hit by its time
+        cached = share * timing.context_tokens if run.cached_tokens else 0.0
+        return timing if timing.cached_tokens is not None else replace(timing, cached_tokens=cached)
+    if timing.cached_tokens is not None:
+        hit = timing.cached_tokens > share * timing.context_tokens / 2
+    elif prefill_s := timing.prefill_s or timing.first_output_s:
+        hit = prefill_s < rates.speed(ticket.llm).seconds(timing.context_tokens * (1 - share / 2), 0)
+    else:
+        return replace(timing, cached_tokens=share * timing.context_tokens)
+    run.lane.cache.learn(age, hit)
+    return (
+        timing
+        if timing.cached_tokens is not None
+        else replace(timing, cached_tokens=hit * share * timing.context_tokens)
+    )

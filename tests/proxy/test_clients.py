@@ -1,0 +1,103 @@
+"""Telling clients apart, their priorities, and the queue's limit in bytes."""
+
+import asyncio
+import stat
+
+import pytest
+
+from outlen.common.home import home
+from outlen.errors import UsageError
+from outlen.proxy import waiting_room
+from outlen.proxy.call import Call
+from outlen.proxy.clients import SECRET_FILE, Clients, load_secret
+from outlen.proxy.notices import Notices
+from outlen.proxy.replicas import Pool, Replica
+from outlen.request.protocols import OLLAMA_CHAT
+from outlen.scheduling.lanes import Ticket
+from outlen.scheduling.policy import SERVE_DEFAULTS
+
+NOTICES = Notices(print, print)
+KEY = {"Authorization": "Bearer sk-one"}
+
+
+def label(headers, user=None, peer="127.0.0.1", secret=b"s"):
+    return Clients(secret).identify(headers, user, peer).label
+
+
+def test_clients_differ_by_key_user_and_address():
+    labels = [
+        label({}),
+        label(KEY),
+        label({"X-Api-Key": "sk-two"}),
+        label(KEY, "ann"),
+        label(KEY | {"X-OpenWebUI-User-Id": "7"}),
+        label({}, "ann"),
+        label({}, peer="10.0.0.5"),
+    ]
+    assert len(set(labels)) == len(labels)
+    assert label(KEY) == label({"X-Api-Key": "sk-one"}, peer="10.0.0.5")
+    assert label({"Authorization": "Bearer ollama"}, peer="::ffff:10.0.0.5") == label({}, peer="10.0.0.5")
+    assert label({}, "\ud800")  # JSON can hold half a character
+
+
+def test_a_label_cannot_be_tested_without_the_homes_secret():
+    secret = load_secret(NOTICES)
+    assert secret == load_secret(NOTICES) and len(secret) >= 32
+    assert stat.S_IMODE((home() / SECRET_FILE).stat().st_mode) == 0o600
+    assert label(KEY, secret=secret) != label(KEY, secret=b"")
+
+
+def test_a_home_that_cannot_be_written_costs_only_stable_labels(tmp_path, monkeypatch, capsys):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("OUTLEN_HOME", str(tmp_path / "file" / "home"))
+    assert load_secret(NOTICES) != load_secret(NOTICES) and "labels change" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("priorities", "allow_high", "claim", "wanted"),
+    [
+        ([], [], "", "normal"),
+        ([], [], " LOW", "low"),
+        ([], [], "high", "normal"),
+        ([], ["key:sk-other"], "high", "normal"),
+        ([], ["key:sk-one"], "high", "high"),
+        ([], ["*"], "high", "high"),
+        (["key:sk-one=low"], [], "normal", "low"),
+        (["address:10.0.0.5=high"], [], "", "high"),
+        (["address:10.0.0.5=high"], [], "low", "low"),
+        (["*=low", "user:a=b=high"], [], "", "high"),
+        ([label(KEY) + "=low"], [], "", "low"),
+    ],
+)
+def test_the_operator_decides_who_may_go_first(priorities, allow_high, claim, wanted):
+    found = Clients(b"s", priorities, allow_high).identify(KEY | {"X-Outlen-Priority": claim}, "a=b", "10.0.0.5")
+    assert found.priority.name == wanted
+
+
+@pytest.mark.parametrize("rule", ["sk-secret=low", "key:sk-secret", "key:sk-secret=urgent", "address:sk-secret=low"])
+def test_a_wrong_rule_is_explained_without_repeating_it(rule):
+    with pytest.raises(UsageError, match="--priority") as raised:
+        Clients(b"s", [rule])
+    assert "sk-secret" not in str(raised.value)
+
+
+def test_the_queue_has_a_limit_in_bytes(monkeypatch):
+    monkeypatch.setattr(waiting_room, "MAX_QUEUE_BYTES", 2500)
+
+    async def main():
+        pool = Pool([Replica("http://127.0.0.1")], NOTICES)
+        room, tickets = waiting_room.WaitingRoom(pool, SERVE_DEFAULTS, 1, 512), [Ticket(at) for at in range(4)]
+        tasks = [asyncio.create_task(room.acquire(each, Call(OLLAMA_CHAT, b"x" * 1000))) for each in tickets]
+        with pytest.raises(waiting_room.QueueFull):
+            await tasks[3]
+        room.check_room(500)
+        with pytest.raises(waiting_room.QueueFull):
+            room.check_room(501)
+        tasks[1].cancel()  # its client leaves just as its turn comes
+        for each in tickets[:2]:
+            room.release(each)
+        await tasks[2]
+        room.check_room(2500)
+        await pool.close()
+
+    asyncio.run(main())

@@ -1,0 +1,182 @@
+"""Slots, loaded LLMs and the prompt cache, against servers that tell nothing but which LLMs they hold."""
+
+import random
+
+import pytest
+
+from outlen.scheduling.cache import prefix_of_text, shared_tokens
+from outlen.scheduling.rates import MAX_LLMS, Rates, Speed, Timing
+from support.virtual import SPEED, Ask, Deployment
+
+REPLIES = ["streamed", "timed", "untimed"]
+
+
+def document(name, question="", tokens=2000):
+    return (f"Document {name}. " * tokens)[: tokens * 4] + f"Question {question}"
+
+
+def both(make, **backend):
+    """The same requests direct and through the dispatcher."""
+    return [Deployment(direct=direct, **backend).run(make()) for direct in (True, False)]
+
+
+@pytest.mark.parametrize("replies", REPLIES)
+@pytest.mark.parametrize("parallel", [1, 2, 3, 8])
+def test_the_number_of_slots_is_found(parallel, replies):
+    rng = random.Random(parallel)
+    asks = [Ask(number * 2 / parallel, rng.uniform(1, 6)) for number in range(60 * parallel)]
+    deployment = Deployment(parallel=parallel, replies=replies).run(asks)
+    assert deployment.states[0].most_slots() == parallel
+    assert sum(each.started > each.sent for each in asks) < len(asks) / 5  # few wait inside the backend
+
+
+def test_a_free_slot_that_was_not_known_costs_a_second_once():
+    asks = [Ask(at, 20) for at in (0, 1, 1, 1, 100, 100, 100, 100)]
+    Deployment(parallel=4).run(asks)
+    assert [each.wait for each in asks] == pytest.approx([0, 1, 1, 1, 0, 0, 0, 0], abs=0.05)
+
+
+def test_the_first_trial_does_not_upset_the_order():
+    asks = [Ask(0, 5), Ask(0.2, 9), Ask(0.4, 1)]
+    Deployment().run(asks)
+    assert [each.started for each in asks] == [0, 6, 5]
+
+
+def test_slots_that_have_gone_are_noticed():
+    deployment = Deployment(parallel=4).run([Ask(0, 3) for _ in range(20)])
+    deployment.servers[0].parallel = 1
+    assert deployment.run([Ask(100, 3) for _ in range(60)]).states[0].most_slots() == 1
+
+
+@pytest.mark.parametrize("slots", [None, 1])
+def test_each_loaded_llm_has_slots_of_its_own(slots):
+    asks = [Ask(0, 30), Ask(0.5, 30), Ask(1, 2, llm="b")]
+    Deployment(slots=slots, fit=2, loaded="ab").run(asks)
+    assert asks[2].wait == 0
+
+
+@pytest.mark.parametrize("replies", REPLIES)
+def test_an_llm_that_fits_beside_a_busy_one_is_loaded_at_once(replies):
+    asks = [Ask(0, 5), Ask(1, 30, llm="b"), Ask(8, 2)]
+    Deployment(fit=2, replies=replies).run(asks)
+    assert [each.wait for each in asks] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("backend", [{}, {"replies": "untimed"}, {"max_loaded": 1, "parallel": 4, "slots": 4}])
+def test_llms_are_never_swapped_more_than_in_arrival_order(backend):
+    def make():
+        rng = random.Random(seed)
+        llms = [llm for _ in range(rng.randint(2, 12)) for llm in rng.choice("abc") * rng.randint(1, 6)]
+        gap = rng.choice([0.01, 1, 4])
+        return [Ask(number * gap, rng.choice([0.2, 3, 10, 30]), llm=llm) for number, llm in enumerate(llms)]
+
+    saved = 0
+    for seed in range(30):  # noqa: B007
+        direct, served = both(make, **backend)
+        assert served.servers[0].loads <= direct.servers[0].loads
+        saved += direct.servers[0].loads - served.servers[0].loads
+    assert saved > 20
+
+
+def test_an_llm_that_must_be_loaded_is_not_starved():
+    deployment, other = Deployment(slots=2, parallel=2, max_loaded=1), Ask(5, 7, llm="b")
+    for number in range(5):
+        deployment.worker(200, 1, at=number / 7)
+    deployment.run([other])
+    assert other.wait < 30
+
+
+@pytest.mark.parametrize("gap", [0.05, 2, 8])
+@pytest.mark.parametrize("grouped", [True, False])
+def test_questions_on_shared_documents_need_no_more_prefill(gap, grouped):
+    def make():
+        rng = random.Random(seed)
+        names = sorted("abc" * 8) if grouped else "abc" * 8
+        return [Ask(at * gap, rng.choice([1, 3, 12]), document(name, at)) for at, name in enumerate(names)]
+
+    for seed in range(6):  # noqa: B007
+        direct, served = both(make)
+        assert served.servers[0].prefilled <= direct.servers[0].prefilled * (1.01 if grouped else 0.6)
+        assert served.mean_latency < direct.mean_latency
+
+
+def test_a_short_request_does_not_evict_what_many_wait_for():
+    asks = [*(Ask(0, 4, document("a", number)) for number in range(4)), Ask(0.5, 1, "Hello")]
+    Deployment(slots=1).run(asks)
+    assert max(asks, key=lambda each: each.started) is asks[-1]
+
+
+def agent(name, steps, at, pause=0.5):
+    def step(now, number=0):
+        text = document(name, tokens=1500 + 200 * number).removesuffix("Question ")
+        return Ask(now + pause, 2, text, client=name, then=number + 1 < steps and (lambda now: step(now, number + 1)))
+
+    return step(at)
+
+
+@pytest.mark.parametrize("keeps", [1, 16])
+def test_an_agent_beside_chat_is_no_slower(keeps):
+    def make():
+        rng = random.Random(seed)
+        chat = [Ask(rng.uniform(0, 600), rng.choice([1, 3, 8, 25]), f"Chat {n}", client=n) for n in range(45)]
+        return [agent("x", 10, 30), *chat]
+
+    task, mean = [0, 0], [0, 0]
+    for seed in range(8):  # noqa: B007
+        for side, deployment in enumerate(both(make, keeps=keeps)):
+            task[side] += max(each.ended for each in deployment.asks if each.client == "x") - 30
+            mean[side] += deployment.mean_latency
+    assert mean[1] < mean[0] and task[1] < 1.05 * task[0], (task, mean)
+
+
+def test_a_conversation_goes_back_to_its_replica():
+    deployment = Deployment(slots=1, replicas=3).run([agent(name, 6, at, pause) for name, at, pause in TALKS])
+    assert sorted({(each.client, each.replica) for each in deployment.asks}) == [("x", 0), ("y", 1), ("z", 2)]
+
+
+TALKS = [("x", 0, 1), ("y", 0, 7), ("z", 0, 11)]
+
+
+@pytest.mark.parametrize(("busy_s", "replica"), [(3, 0), (60, 1)])
+def test_it_waits_for_its_replica_only_if_that_is_quicker(busy_s, replica):
+    asks = [Ask(0, 1, document("a")), Ask(30, busy_s, document("a", 1)), Ask(31, 1, document("a", 2))]
+    Deployment(slots=1, replicas=2).run(asks)
+    assert asks[2].replica == replica
+
+
+@pytest.mark.parametrize("replies", ["streamed", "timed"])
+def test_prefill_speed_is_learnt_from_uncached_tokens(replies):
+    asks = [Ask(40 * number, 1, document("aaab"[number % 4], number)) for number in range(12)]
+    deployment = Deployment(replies=replies, keeps=2, believed=Speed()).run(asks)
+    assert deployment.dispatcher.rates.speed("a").prefill_tokens_per_s == pytest.approx(
+        SPEED.prefill_tokens_per_s, 0.05
+    )
+
+
+def test_a_shared_beginning_is_placed_closely():
+    for size in (1000, 50_000, 3_000_000):
+        text = "".join(map(str, range(size // 2)))[:size]
+        found = shared_tokens(prefix_of_text(text + "a" * 999), prefix_of_text(text + "b" * 999))
+        assert size * 0.96 - 128 < found * 4 <= size
+        assert shared_tokens(prefix_of_text(text), prefix_of_text("x" + text)) == 0
+
+
+@pytest.mark.parametrize(
+    "timing",
+    [
+        Timing(2000, 500, 6.0, prefill_s=1.0, output_s=5.0),
+        Timing(2000, 500, 6.0, first_output_s=1.0),
+        Timing(3000, 500, 6.0, first_output_s=1.0, cached_tokens=1000),
+    ],
+)
+def test_speeds_come_from_the_servers_timings_or_the_proxys(timing):
+    rates = Rates()
+    for _ in range(5):
+        rates.learn("a", timing, swapped=False)
+    assert rates.speed("a").prefill_tokens_per_s == pytest.approx(2000, 0.03)
+    assert rates.speed("a").output_tokens_per_s == rates.speed("unseen").output_tokens_per_s == pytest.approx(100, 0.01)
+
+
+def test_made_up_llm_names_do_not_pile_up():
+    deployment = Deployment().run([Ask(10 * number, 1, llm=str(number)) for number in range(3 * MAX_LLMS)])
+    assert len(deployment.dispatcher.rates.known()) == MAX_LLMS >= len(deployment.states[0].lanes)
