@@ -75,7 +75,8 @@ class Dispatcher:
         beside = (
             set(replica.residency.loaded) - {ticket.llm} if replica.swaps else set()
         )  # they have slots of their own
-        self.queue.count_wait(ticket, now, (other for other in self.queue.waiting if other.llm not in beside))
+        rivals = (other for other in self.queue.waiting if other.llm not in beside)
+        self.queue.end(ticket, now, rivals, self._slots())
         replica.end(ticket, now, timing, self.rates)
 
     def _slots(self) -> int:

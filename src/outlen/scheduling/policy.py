@@ -7,7 +7,7 @@ queue because that is when sorting gains most; a fixed time limit would turn eve
 """
 
 import math
-from bisect import insort
+from bisect import bisect_right, insort
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -90,6 +90,7 @@ class Queue(Generic[J]):
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.waiting: list[J] = []  # oldest first
+        self._running: list[J] = []  # likewise
         self._accounts: dict[Hashable, _Account] = {}
         self._together_s = policy.together_s
 
@@ -146,24 +147,27 @@ class Queue(Generic[J]):
 
     def start(self, job: J) -> None:
         self.waiting.remove(job)
+        insort(self._running, job, key=_ARRIVED)
         if job.account.tier % 2:
             job.account.served_s += job.cost_s
 
-    def count_wait(self, ended: J, now: float, rivals: Iterable[J]) -> None:
+    def end(self, ended: J, now: float, rivals: Iterable[J], slots: int) -> None:
         """Put the time that `rivals` have waited for this slot down to the job that held it.
 
-        Behind an older job it is a wait that arrival order would have given too, and behind a newer one it is being
-        overtaken. These are real seconds, so wrong predictions do not loosen the bound.
+        While older jobs would fill every slot, it is a wait that arrival order would have given too. Otherwise it is
+        being overtaken. These are real seconds, so wrong predictions do not loosen the bound.
         """
+        self._running.remove(ended)
         ended.account.active = now
         if not self.policy.reorder:
             return
         arrived, together = ended.arrived, ended.arrived - self._together_s
         patience = 1 if ended.priority is Priority.low else LOW_PATIENCE
-        for job in rivals:
-            if job.arrived >= arrived:
+        for ahead, job in enumerate(rivals, 1):
+            older = job.arrived >= arrived
+            if older and (ahead >= slots or ahead + bisect_right(self._running, job.arrived, key=_ARRIVED) >= slots):
                 job.allowance_s += now - job.counted
-            elif job.arrived < together:
+            elif older or job.arrived < together:
                 job.allowance_s -= (now - job.counted) / (patience if job.priority is Priority.low else 1)
             job.counted = now
 

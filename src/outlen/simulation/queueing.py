@@ -44,7 +44,7 @@ def waits(
     while number < len(needs) or waiting:
         if running and (running[0][0] <= arrive[number] or len(waiting) >= DEFAULT_MAX_QUEUE):
             now, _, ended = heapq.heappop(running)
-            queue.count_wait(ended, now, waiting)
+            queue.end(ended, now, waiting, slots)
             queue.close(ended)
         else:
             now = max(now, arrive[number])
