@@ -1,9 +1,4 @@
-# Sourced by .ci/run: what the tests of the C kernel and of examples/c and examples/node need.
-
-# The solver prefers a CUDA build unless the CPU one is asked for.
-[ -f "$CACHE/onnxruntime/lib/libonnxruntime.so" ] ||
-    micromamba create -q -y -p "$CACHE/onnxruntime" -c conda-forge 'onnxruntime-cpp=1.24.*=*_cpu'
-export OUTLEN_TEST_ONNXRUNTIME="$CACHE/onnxruntime"
+# Sourced by .ci/run: what the tests of the C kernel and of the examples need.
 
 # This build brings no C compiler of its own; the test switches cgo on, with the system's gcc.
 [ -x "$CACHE/go/bin/go" ] || micromamba create -q -y -p "$CACHE/go" -c conda-forge 'go-nocgo>=1.21'

@@ -27,8 +27,8 @@ import outlen
 from outlen.common.home import bundled
 from outlen.traces.read import read_traces
 
-CAP = 200
-SHORT = 80  # tokens
+CAP = 128
+SHORT = 64  # tokens
 SETTINGS = {
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -96,7 +96,7 @@ def burst(url: str, prompts: list[str], **fields: int) -> list[tuple[int, float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="the folder that .ci/vllm.sh built")
-    parser.add_argument("--requests", type=int, default=16)
+    parser.add_argument("--requests", type=int, default=12)
     args = parser.parse_args()
     # Half had short answers in the recipes sample and half long ones. `general` was trained on none of them.
     rng, sample = random.Random(0), list(read_traces(bundled("datasets") / "recipes" / "traces.jsonl"))
