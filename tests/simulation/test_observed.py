@@ -55,6 +55,17 @@ def test_waits_that_a_backend_does_not_report_are_worked_out(slots, streamed):
     assert own.all.arrival_order.mean_s == pytest.approx(day.in_order.mean(), rel=0.01)
 
 
+def test_one_slot_that_is_not_served_in_order_is_not_taken_for_several():
+    day = Day(predict=lambda tokens: np.random.default_rng(0).permutation(tokens))
+    own = compared(day.traces("serve", queue_ms=None, extra=None))
+    assert own.backend.slots == 1 and means(own)[1] == pytest.approx(day.reordered.mean(), rel=0.01)
+
+
+def test_a_wait_is_what_the_backends_own_timings_leave_over():
+    own = compared([visit(0, 3, 2, queue_ms=None, prefill_ms=500, generation_ms=1500, extra=None)])
+    assert own.all.arrival_order.mean_s == 3 and not own.backend.waits_inferred
+
+
 def test_a_replica_that_joins_later_counts_only_from_then():
     one, two = Day(slots=1), Day(slots=2, seed=1)
     assert means(compared([*one.traces("serve"), *two.traces("serve", start=86400)])) == truth(one, two)

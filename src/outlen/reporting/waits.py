@@ -125,7 +125,9 @@ def _most_moved(own: Comparison, sign: int) -> str:
     found = []
     for phrase, groups in (("{} answers", own.by_class), ("client {}", own.by_client), ("LLM {}", own.by_llm)):
         group = max(groups, key=moved)
-        if len(groups) > 1 and moved(group) > 0.05 * max(group.arrival_order.mean_s, own.mean_service_s):
+        if group.requests < 0.9 * own.all.requests and moved(group) > 0.05 * max(
+            group.arrival_order.mean_s, own.mean_service_s
+        ):
             means = f"{duration(group.arrival_order.mean_s)} to {duration(group.outlen.mean_s)}"
             found.append(f"{phrase.format(name(group.name))}, {means}")
     return f" Mean wait: {'; '.join(found)}." if found else ""
@@ -190,9 +192,12 @@ def load(own: Comparison) -> str:
 def accuracy(own: Accuracy, who: str = "it") -> str:
     if own.answers < FEW:
         return f"With {plural(own.answers, 'answer')} so far, {who} cannot be scored: that takes {FEW}."
+    order = (
+        "cannot be scored on order" if own.tau is None else f"has a tau of {own.tau:.2f} (0 is a coin, 1 is perfect)"
+    )
     return (
-        f"On its last {own.answers:,} answers, {who} has a tau of {number(own.tau, '.2f')} "
-        f"(0 is a coin, 1 is perfect), and answers were {number(own.length_ratio, '.2f')} times as long as predicted."
+        f"On its last {own.answers:,} answers, {who} {order}, "
+        f"and answers were {number(own.length_ratio, '.2f')} times as long as predicted."
     )
 
 
@@ -213,8 +218,8 @@ def limits(own: Comparison) -> list[str]:
         lines.append("How many requests the backend served at once kept changing, so the estimate is rough.")
     if own.gave_up:
         lines.append(
-            f"{plural(own.gave_up, 'request')} gave up in the queue. Their waits count, but their work is unknown, and "
-            "another order might have served them."
+            f"{plural(own.gave_up, 'request')} gave up in the queue. Such waits count, but not the work that "
+            "another order might have done for them."
         )
     return lines
 

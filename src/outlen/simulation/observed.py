@@ -11,9 +11,20 @@ import numpy as np
 from outlen.common.classes import LABELS, THRESHOLDS
 from outlen.errors import OutlenError
 from outlen.evaluation.metrics import Floats, Ints, tau_or_none
-from outlen.simulation.observed_backend import NOISE_S, Lane, busy_shares, find_lanes, whole_waits
+from outlen.simulation.observed_backend import Lane, busy_shares, find_lanes
 from outlen.simulation.observed_replay import expected_seconds, gave_up, replay
-from outlen.simulation.observed_visits import UNMARKED, Mode, TraceVisits, Visits, by_llm, gather, members, numbered
+from outlen.simulation.observed_starts import whole_waits
+from outlen.simulation.observed_visits import (
+    NOISE_S,
+    UNMARKED,
+    Mode,
+    TraceVisits,
+    Visits,
+    by_llm,
+    gather,
+    members,
+    numbered,
+)
 from outlen.traces.record import Trace
 
 FEW = 20

@@ -1,20 +1,15 @@
-"""What the times of requests show of the backend: who waited how long, and how many requests it serves at once.
+"""What the times of requests show of the backend: how many it serves at once, and how busy it is.
 
 This is read from the times and not from the `slots` of a trace, since older traces have none, replicas come and go,
 and a backend may have fewer slots than `serve` was told.
 """
 
-import bisect
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from outlen.evaluation.metrics import Floats, Ints
-from outlen.simulation.observed_visits import Visits, by_llm
-
-NOISE_S = 0.02
-"""A shorter wait is the clocks' rounding, or a backend's bookkeeping."""
+from outlen.simulation.observed_visits import NOISE_S, Visits, by_llm
 
 
 @dataclass(frozen=True)
@@ -26,43 +21,6 @@ class Lane:
     moments: Floats
     stalled: Floats  # by each moment, the seconds in which requests waited and none was served
     misfit_s: float  # slot-seconds that contradict `slots`: spare while a request waited, or used beyond them
-
-
-def whole_waits(visits: Visits) -> Floats:
-    """Every request's wait, worked out where it was not recorded.
-
-    A backend that reports no waits is taken to serve in arrival order: a request starts once fewer earlier ones are
-    left than there are slots. One that got an answer while n earlier ones were left shows that there are over n.
-    """
-    wait, latency, arrived = visits["wait"].copy(), visits["latency"], visits["arrived"]
-    if (unknown := np.isnan(wait)).any():
-        answered, ends = np.fmin(visits["first_output"], latency), arrived + latency
-        moments = np.where(visits["status"] == "ok", arrived + answered + NOISE_S, np.inf)
-        lanes, slots = [np.arange(len(visits))], _slots_shown(arrived, ends, moments)
-        if len(llms := by_llm(visits)) > 1:
-            each = max(_slots_shown(arrived[rows], ends[rows], moments[rows]) for rows in llms)
-            if each < slots:  # requests overtake only those for other LLMs
-                lanes, slots = llms, each
-        starts = np.empty(len(visits))
-        for rows in lanes:
-            starts[rows] = [left[-slots] if len(left) >= slots else 0 for left in _earlier(arrived[rows], ends[rows])]
-        wait[unknown] = np.clip(starts - arrived, 0, answered)[unknown]
-    return np.asarray(np.minimum(wait, latency))
-
-
-def _slots_shown(arrived: Floats, ends: Floats, answered: Floats) -> int:
-    pairs = zip(_earlier(arrived, ends), answered.tolist(), strict=True)
-    beside = [len(left) - bisect.bisect(left, moment) for left, moment in pairs]
-    return 1 + int(np.quantile(beside, 0.99, method="higher"))  # a rare request may skip the queue
-
-
-def _earlier(arrived: Floats, ends: Floats) -> Iterator[list[float]]:
-    """For each request, the sorted ends of those that were still there when it arrived."""
-    left: list[float] = []
-    for now, end in zip(arrived.tolist(), ends.tolist(), strict=True):
-        del left[: bisect.bisect(left, now)]
-        yield left
-        bisect.insort(left, end)
 
 
 def find_lanes(visits: Visits, wait: Floats) -> list[Lane]:

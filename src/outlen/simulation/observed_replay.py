@@ -7,8 +7,8 @@ import numpy as np
 from outlen.evaluation.metrics import Floats
 from outlen.scheduling.policy import ARRIVAL_ORDER
 from outlen.simulation import queueing
-from outlen.simulation.observed_backend import NOISE_S, Lane
-from outlen.simulation.observed_visits import Visits, numbered
+from outlen.simulation.observed_backend import Lane
+from outlen.simulation.observed_visits import NOISE_S, Visits, numbered
 
 
 def replay(visits: Visits, wait: Floats, lanes: Sequence[Lane], expected: Floats | None) -> Floats:

@@ -19,6 +19,8 @@ Mode = Literal["serve", "shadow", "recorded"]
 """How requests came through: reordered by `serve`, in arrival order with `--shadow`, or only recorded."""
 UNMARKED = "unmarked"  # from the first release's `serve`, which did not note whether --shadow was on
 
+NOISE_S = 0.02
+"""A shorter wait is the clocks' rounding, or a backend's bookkeeping."""
 MAX_LABEL = 80
 _CHECKED_PROMPTS = 1000  # enough to tell whether the model was trained on these traces
 
@@ -110,7 +112,7 @@ class TraceVisits:
                 yield Visit(
                     arrived,
                     trace.latency_ms / 1000,
-                    held if trace.queue_ms is None else trace.queue_ms / 1000,
+                    _wait_ms(trace, trace.latency_ms) / 1000,
                     held,
                     _number(trace.output_tokens),
                     predicted,
@@ -137,6 +139,14 @@ class TraceVisits:
         if len(self._prompts) < _CHECKED_PROMPTS:
             self._prompts.append(trace.prompt)
         return self._model.predict(trace).expected_tokens, self._model.found.ref
+
+
+def _wait_ms(trace: Trace, latency_ms: float) -> float:
+    if trace.queue_ms is not None:
+        return trace.queue_ms
+    if trace.generation_ms is None or trace.prefill_ms is None:
+        return math.nan
+    return max(latency_ms - trace.generation_ms - trace.prefill_ms - (trace.load_ms or 0), 0)  # as from llama-server
 
 
 def _number(value: Any) -> float:
