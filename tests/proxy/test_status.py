@@ -20,7 +20,7 @@ def live(day, shadow=False, **now):
     page = status.Status(lambda: Snapshot(model="toy:1", variant="text", shadow=shadow, **fields), predicting)
     for n, wait in enumerate(day.in_order if shadow else day.reordered):
         tokens = int(day.tokens[n])
-        view = RequestView("writer" if tokens > 1000 else "asker", "normal", "m", tokens, None, wait, tokens / RATE, 0)
+        view = RequestView(day.clients[n], "normal", "m", tokens, None, wait, tokens / RATE, 0)
         page.add(Finished(view, START + day.arrivals[n], wait + tokens / RATE, 0.0, "ok", tokens, 1))
     return page
 
@@ -34,7 +34,7 @@ def test_the_page_says_what_the_command_says(mode):
     from outlen.reporting.waits import verdict
     from outlen.simulation.observed import waits_in_traces
 
-    day = Day()
+    day = Day(writer="writer")
     lines, page = verdict(waits_in_traces(day.traces(mode), "").comparisons[0]), read(live(day, mode == "shadow"))
     assert len(lines) >= 4 and all(line in page for line in lines)
     assert "has a tau of 1.00" in page

@@ -34,7 +34,7 @@ def truth(*days):
 @pytest.mark.parametrize("slots", [1, 3])
 @pytest.mark.parametrize("mode", ["serve", "shadow"])
 def test_either_order_is_recovered_from_the_other(mode, slots, old):
-    day = Day(slots=slots)
+    day = Day(slots=slots, writer="asker" if old else "writer")
     own = compared(day.traces(mode, old=old)[::-1])
     assert (own.mode, own.verdict, own.backend.slots) == (mode, "helps", slots)
     assert means(own) == truth(day)
@@ -111,7 +111,7 @@ def test_the_busiest_hour_is_found():
 
 
 def test_it_says_who_gained_and_who_paid():
-    gained, paid = said(Day().traces("serve")).split("Who paid")
+    gained, paid = said(Day(writer="writer").traces("serve")).split("Who paid")
     assert "outlen is helping." in gained and "short answers" in gained and "client asker" in gained
     assert "long answers" in paid and "client writer" in paid and "asker" not in paid
 
@@ -122,6 +122,7 @@ def test_it_says_who_gained_and_who_paid():
         ({"load": 0.02}, "nothing for you", "hardly a queue"),
         ({"lengths": (300, 300, 300)}, "nothing for you", "Even perfect predictions"),
         ({"predict": lambda tokens: tokens * 0 + 100}, "nothing for you", "--learn"),
+        ({"predict": lambda tokens: tokens * 0 + 100, "writer": "writer"}, "harm", "holding back clients"),
         ({"predict": lambda tokens: 1300 - tokens}, "harm", "--learn"),
     ],
 )
@@ -131,6 +132,25 @@ def test_it_says_who_gained_and_who_paid():
 def test_it_says_when_it_does_not_help_and_why(day, verdict, cause, mode, opening):
     text = said(Day(**day).traces(mode))
     assert text.startswith(f"{opening} {verdict}.") and cause in text
+
+
+@pytest.mark.parametrize("batch", [{"client": "batch"}, {"client": "person", "priority": "low"}])
+def test_a_person_who_passes_a_batch_job_is_not_called_harm(batch):
+    # Four workers keep a slot full with 1 s requests. Every 40 s, a person asks a question that takes 4 s.
+    traces, free = [], 0
+    for n in range(400):
+        person = n % 37 == 36
+        trace = visit(free - 3.5, 3.5, 4 if person else 1, 400 if person else 100, shadow=True)
+        traces.append(replace(trace, extra=trace.extra | ({"client": "person"} if person else batch)))
+        free += 4 if person else 1
+    own = compared(traces)
+    assert own.verdict == "trades" and own.all.outlen.mean_s > own.all.arrival_order.mean_s
+    assert "by design" in said(traces)
+
+
+def test_the_rank_that_serve_noted_is_the_one_replayed():
+    traces = [replace(t, extra=t.extra | {"expected_s": 30 - t.output_tokens / 50}) for t in Day().traces("shadow")]
+    assert compared(traces).verdict == "harms"
 
 
 def test_too_many_slots_are_named_as_the_cause():

@@ -13,15 +13,25 @@ RATE = 50  # tokens a second
 
 
 class Day:
-    """`predict` turns the true lengths into predicted ones."""
+    """`predict` turns the true lengths into predicted ones. `writer` is the client who gets the long answers."""
 
-    def __init__(self, count=400, load=0.9, slots=1, seed=0, predict=lambda tokens: tokens, lengths=(30, 300, 1200)):
+    def __init__(
+        self,
+        count=400,
+        load=0.9,
+        slots=1,
+        seed=0,
+        predict=lambda tokens: tokens,
+        lengths=(30, 300, 1200),
+        writer="asker",
+    ):
         rng = np.random.default_rng(seed)
         self.tokens = rng.choice(lengths, count, p=[0.6, 0.25, 0.15]) + rng.integers(0, 20, count)
         self.service, self.predicted, self.slots = self.tokens / RATE, predict(self.tokens), slots
         self.arrivals = rng.exponential(self.service.mean() / slots / load, count).cumsum().round(3)
+        self.clients = np.where(self.tokens > 1000, writer, "asker").tolist()
         self.in_order = waits(self.arrivals, self.service, np.zeros(count), slots, ARRIVAL_ORDER)
-        self.reordered = waits(self.arrivals, self.service, self.predicted / RATE, slots)
+        self.reordered = waits(self.arrivals, self.service, self.predicted / RATE, slots, clients=self.clients)
 
     def traces(self, mode, start=0, old=False, **fields):
         """As `serve` writes them, with or without --shadow, or as `collect-traces --listen` does."""
@@ -29,8 +39,7 @@ class Day:
         for n, wait in enumerate(self.reordered if mode == "serve" else self.in_order):
             extra = {"predicted_tokens": float(self.predicted[n]), "predicted_by": "toy:1"}
             if not old:
-                client = "writer" if self.tokens[n] > 1000 else "asker"
-                extra |= {"held_ms": float(wait * 1000), "client": client, "priority": "normal", "slots": self.slots}
+                extra |= {"held_ms": float(wait * 1000), "client": self.clients[n], "priority": "normal"}
                 extra |= {"shadow": True} if mode == "shadow" else {}
             own = {
                 "prompt": "secret " + "q" * int(self.tokens[n] // 10),

@@ -59,6 +59,7 @@ def headline(own: Comparison) -> str:
     on = own.mode == "serve"
     opening = {
         "helps": "outlen is helping." if on else "Switching outlen on would help.",
+        "trades": f"outlen {'moves' if on else 'would move'} waiting from some clients to others, and saves none.",
         "nothing": "outlen is doing nothing for you." if on else "Switching outlen on would do nothing for you.",
         "harms": "outlen is doing harm." if on else "Switching outlen on would do harm.",
         "too_few": f"Too few requests to judge: that takes {FEW}.",
@@ -77,6 +78,8 @@ def verdict(own: Comparison) -> list[str]:
         lines.append(f"In all, that {did[not on]} {duration(abs(own.saved_s))} of waiting ({change(own.all)}).")
     if own.verdict in ("nothing", "harms"):
         lines.append(_cause(own))
+    if own.verdict == "trades":
+        lines.append("That is by design: priorities, and people beside a batch job, come before the mean wait.")
     waited = "waited" if on else "would have waited"
     if own.gained:
         lines.append(f"Who gained: {plural(own.gained, 'request')} {waited} less.{_most_moved(own, -1)}")
@@ -103,8 +106,11 @@ def _cause(own: Comparison) -> str:
                 f"{own.backend.inside_share:.0%} of the waiting was inside the backend, where outlen cannot reorder. "
                 "Lower --slots to what the backend serves at once."
             )
-        case "priorities":
-            return "Requests had different priorities, which come before the mean wait. See the waits by client."
+        case "client_rules":
+            return (
+                "The cause is not the predictions, but holding back clients that are busy or of low priority. If one "
+                "of them is a front end for many people, have it name each in the request's `user` field."
+            )
         case "little_to_gain":
             return (
                 f"Even perfect predictions would give {best}: requests seldom wait together, or are too alike. "

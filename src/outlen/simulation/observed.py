@@ -36,8 +36,9 @@ ACCURACY_ROWS = 1000
 _LARGEST, _HARDEST_HIT = 8, 4  # of many clients or LLMs, these are listed
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
-Verdict = Literal["helps", "nothing", "harms", "too_few"]
-Cause = Literal["no_queue", "queue_in_backend", "little_to_gain", "priorities", "poor_predictions"]
+Verdict = Literal["helps", "trades", "nothing", "harms", "too_few"]
+"""`trades`: the mean wait is no shorter, but the rules on clients and priorities spare somebody."""
+Cause = Literal["no_queue", "queue_in_backend", "client_rules", "little_to_gain", "poor_predictions"]
 
 
 @dataclass(frozen=True)
@@ -172,8 +173,15 @@ def compare(visits: Visits, mode: Mode) -> Comparison:
     backend = _backend(visits, wait, lanes)
     best, cause = None, None
     if verdict != "helps":
-        best = float(replay(visits, wait, lanes, service).mean())
-        cause = _cause(visits, mode, backend, float(in_order.mean()), best, matters)
+        best = float(replay(visits, wait, lanes, service, by_client=False).mean())
+        cause = _cause(mode, backend, float(in_order.mean()), best, matters)
+        who, names = numbered(visits["client"] + "/" + visits["priority"])
+        if len(names) > 1 and cause in ("little_to_gain", "poor_predictions"):
+            unaided = replay(visits, wait, lanes, expected_seconds(visits, wait), by_client=False)
+            if _spares_somebody(who, outlen, np.stack([in_order, unaided]), matters):
+                verdict, cause = "trades", None
+            elif unaided.mean() + matters < min(outlen.mean(), in_order.mean() + 2 * matters):
+                cause = "client_rules"
     noticed = np.abs(extra) > np.maximum(MATTERS * (in_order + service), NOISE_S)
     classes = np.where(visits["status"] == "ok", np.searchsorted(THRESHOLDS, visits["tokens"], "right"), 3)
     classes[np.isnan(visits["tokens"]) & (classes < 3)] = 4
@@ -208,13 +216,17 @@ def compare(visits: Visits, mode: Mode) -> Comparison:
     )
 
 
-def _cause(visits: Visits, mode: Mode, backend: Backend, in_order: float, best: float, matters: float) -> Cause:
+def _spares_somebody(who: Ints, ours: Floats, others: Floats, matters: float) -> bool:
+    """Whether some client waits under half as long as in any other order, by more than a lucky request would."""
+    least = np.min([np.bincount(who, waits) for waits in others], axis=0)
+    return bool((least / 2 - np.bincount(who, ours) > matters * FEW).any())
+
+
+def _cause(mode: Mode, backend: Backend, in_order: float, best: float, matters: float) -> Cause:
     if in_order <= 2 * matters:
         return "no_queue"
     if mode == "serve" and (backend.inside_share or 0) > 0.5:
         return "queue_in_backend"
-    if len(set(visits["priority"]) - {""}) > 1:
-        return "priorities"
     return "little_to_gain" if in_order - best <= 2 * matters else "poor_predictions"
 
 

@@ -4,14 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from outlen.evaluation.metrics import Floats
-from outlen.scheduling.policy import ARRIVAL_ORDER
+from outlen.evaluation.metrics import Flags, Floats
+from outlen.scheduling.policy import ARRIVAL_ORDER, Priority
 from outlen.simulation import queueing
 from outlen.simulation.observed_backend import Lane
 from outlen.simulation.observed_visits import NOISE_S, Visits, numbered
 
+_PRIORITIES = dict(Priority.__members__)
 
-def replay(visits: Visits, wait: Floats, lanes: Sequence[Lane], expected: Floats | None) -> Floats:
+
+def replay(
+    visits: Visits, wait: Floats, lanes: Sequence[Lane], expected: Floats | None, *, by_client: bool = True
+) -> Floats:
     """Each request's wait in arrival order, or given the seconds `expected` of each, under `serve`'s defaults."""
     result, service = wait.copy(), visits["latency"] - wait
     for lane in lanes:
@@ -23,20 +27,24 @@ def replay(visits: Visits, wait: Floats, lanes: Sequence[Lane], expected: Floats
             arrivals = np.maximum.accumulate(visits["arrived"][rows] - before)
             if expected is None:
                 own = queueing.waits(arrivals, service[rows], np.zeros(len(rows)), slots, ARRIVAL_ORDER)
-            else:
+            elif not by_client:
                 own = queueing.waits(arrivals, service[rows], expected[rows], slots)
+            else:
+                clients = visits["client"][rows].tolist()
+                levels = [_PRIORITIES.get(name, Priority.normal) for name in visits["priority"][rows]]
+                own = queueing.waits(arrivals, service[rows], expected[rows], slots, clients=clients, priorities=levels)
             after = lane.stalled[np.searchsorted(clock, arrivals + own + NOISE_S / 10) - 1]
             result[rows] = own + np.maximum(after - before, 0)
     return np.where(gave_up(visits, wait), np.minimum(result, wait), result)
 
 
-def gave_up(visits: Visits, wait: Floats) -> "np.ndarray":
+def gave_up(visits: Visits, wait: Floats) -> Flags:
     """Those whose client left before their turn came."""
     return np.asarray((visits["status"] == "cancelled") & (visits["latency"] - wait < NOISE_S) & (wait > NOISE_S))
 
 
 def expected_seconds(visits: Visits, wait: Floats) -> Floats:
-    """What `serve` would rank each request by: its prompt's time, and its predicted tokens at its LLM's speed."""
+    """What `serve` ranked each request by, or else its prompt's time and its predicted tokens at its LLM's speed."""
     service, (llms, _) = visits["latency"] - wait, numbered(visits["llm"])
     prefill = np.clip(np.nan_to_num(visits["prefill"]), 0, service)
     timed = (visits["status"] == "ok") & (visits["tokens"] > 0)
@@ -45,4 +53,4 @@ def expected_seconds(visits: Visits, wait: Floats) -> Floats:
     per_token = np.where(tokens > 0, seconds / np.maximum(tokens, 1), seconds.sum() / max(tokens.sum(), 1))
     known = visits["predicted"][~np.isnan(visits["predicted"])]
     predicted = np.nan_to_num(visits["predicted"], nan=float(np.median(known)) if len(known) else 0.0)
-    return np.asarray(prefill + predicted * per_token[llms])
+    return np.where(np.isnan(visits["expected"]), prefill + predicted * per_token[llms], visits["expected"])

@@ -17,7 +17,7 @@ def whole_waits(visits: Visits) -> Floats:
     if not np.isnan(known).any():
         return np.asarray(np.minimum(known, latency))
     answered, ok = np.fmin(visits["first_output"], latency), (visits["status"] == "ok") & (visits["tokens"] >= 0)
-    readings = [
+    readings: list[Floats] = [
         np.where(np.isnan(known), np.clip(starts - arrived, 0, answered), np.minimum(known, latency))
         for starts in _possible_starts(visits, np.where(ok, arrived + answered + NOISE_S, np.inf))
     ]

@@ -43,6 +43,7 @@ class Visit(NamedTuple):
     cut_off: bool = False
     first_output: float = math.nan
     prefill: float = math.nan
+    expected: float = math.nan  # what `serve` ranked it by
 
 
 Visits = NDArray[np.void]
@@ -125,6 +126,7 @@ class TraceVisits:
                     trace.censored,
                     _number(trace.ttft_ms) / 1000,
                     _number(trace.prefill_ms) / 1000,
+                    _number(extra.get("expected_s")),
                 )
 
     @property
