@@ -2,7 +2,7 @@
 # The full image has the compiler that the feature kernel needs.
 FROM python:3.12 AS build
 COPY . /src
-RUN python -m venv /opt/outlen && /opt/outlen/bin/pip install --no-cache-dir '/src[serve]'
+RUN python -m venv /opt/outlen && /opt/outlen/bin/pip install --no-cache-dir '/src[serve,train]'
 
 FROM python:3.12-slim
 COPY --from=build /opt/outlen /opt/outlen

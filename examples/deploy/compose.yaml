@@ -1,7 +1,8 @@
-# Open WebUI -> outlen -> Ollama. See docs/recording.md.
+# Open WebUI -> outlen -> Ollama. See docs/learning.md.
 #   docker compose up -d --build
 #   docker compose exec ollama ollama pull llama3.2
-#   docker compose exec outlen outlen traces --domain chat
+#   docker compose exec outlen outlen waits --domain chat
+#   docker compose exec outlen outlen zoo history chat
 name: outlen
 
 services:
@@ -14,11 +15,11 @@ services:
     build:
       context: ../..
       dockerfile: examples/deploy/Dockerfile
-    # To queue as well as record, change collect-traces to serve. No port is published, so only the other containers
-    # and this host can connect. They come by the name "outlen", hence --allow-host.
+    # It queues, records for 30 days and learns. No port is published, so only the other containers and this host can
+    # connect. They come by the name "outlen", hence --allow-host. Add --shadow to watch before anything is reordered.
     command: >-
-      collect-traces --backend http://ollama:11434 --listen 0.0.0.0:11435 --allow-host outlen
-      --domain chat --redact --retain 30d
+      serve --backend http://ollama:11434 --listen 0.0.0.0:11435 --allow-host outlen
+      --domain chat --learn --redact
     volumes: [outlen:/data]
     depends_on: [ollama]
     stop_grace_period: 340s # answers in flight get 300 s, and writing their traces 30 s
