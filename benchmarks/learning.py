@@ -106,7 +106,7 @@ def command(home, *arguments):
     }
     return {
         "args": [sys.executable, "-m", "outlen", *map(str, arguments)],
-        "env": environment | {"OUTLEN_HOME": str(home)},
+        "env": environment | dict.fromkeys(("OUTLEN_HOME", "TMPDIR"), str(home)),
     }
 
 
@@ -172,15 +172,13 @@ def play(file, port, trials):
 def latency(file, port):
     """Seconds until the first refresh starts, and what the proxy adds while it trains and after it."""
     requests, direct, added = list(requests_of(file)), Client(port), {True: [], False: []}
-    with learning_server(port) as (_, client):
+    with learning_server(port) as (home, client):
         client.settle()
         for body, tokens, _ in requests[:200]:
             client.ask(body, tokens)
-        began, status = time.monotonic(), client.learning()
-        scratch = set(Path(tempfile.gettempdir()).glob("outlen-learn-*"))
-        while not set(Path(tempfile.gettempdir()).glob("outlen-learn-*")) - scratch and not status["last"]:
+        began = time.monotonic()
+        while not any(home.glob("outlen-learn-*")):  # the child's scratch folder
             time.sleep(0.05)
-            status = client.learning()
         start_s = time.monotonic() - began
         for body, tokens, _ in requests[200:]:
             training = client.learning()["refreshing"]

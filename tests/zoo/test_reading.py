@@ -139,6 +139,13 @@ def test_a_version_cannot_pose_as_another(zoo):
         resolve("toy:2", zoo)
 
 
+def test_list_says_what_a_model_is_for_and_how_it_compares(cli, tmp_path):
+    add(tmp_path / "z", tmp_path / "a", description="For soup. It knows little else.", benchmarks={"chat": 0.5})
+    add(tmp_path / "z", tmp_path / "b", name="other", benchmarks={"chat": 0.25, "maths": 0.7})
+    lines = [" ".join(line.split()) for line in cli("zoo", "list", "--zoo", tmp_path / "z").out.splitlines()]
+    assert {"toy For soup", "chat maths", "toy:1 0.50 -", "other:1 0.25 0.70"} <= set(lines)
+
+
 def test_list_and_show(cli, zoo):
     lines = cli("zoo", "list", "--zoo", zoo).out.splitlines()
     assert [line.split()[:5] for line in lines[1:]] == [

@@ -3,6 +3,7 @@
 import os
 import shlex
 import textwrap
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -11,7 +12,7 @@ import msgspec
 import typer
 
 from outlen.cli import refresh, release
-from outlen.cli.common import Json, ModelRef, Zoo, note, print_json, print_table, printable, warn
+from outlen.cli.common import Json, ModelRef, Zoo, note, print_blocks, print_json, print_table, printable, warn
 from outlen.common.table import Table
 from outlen.errors import OutlenError
 from outlen.zoo import card, extract, survey
@@ -64,21 +65,35 @@ def list_(
     elif not rows:
         note("There are no models yet. Add one with: outlen publish DIR")
     else:
-        lines = [
-            (
-                f"{row.name}:{row.version}",
-                ", ".join(row.aliases) or "-",
-                row.default_variant or "unreadable",
-                card.figure(row.tau),
-                card.figure(row.prompt_length_tau),
-                f"{row.rows:,}" if row.rows else "-",
-                row.published[:10],
-                row.source,
-            )
+        print_blocks(*_list_tables(rows))
+
+
+def _list_tables(rows: list[survey.Listed]) -> Iterator[Table]:
+    lines = [
+        (
+            f"{row.name}:{row.version}",
+            ", ".join(row.aliases) or "-",
+            row.default_variant or "unreadable",
+            card.figure(row.tau),
+            card.figure(row.prompt_length_tau),
+            f"{row.rows:,}" if row.rows else "-",
+            row.published[:10],
+            row.source,
+        )
+        for row in rows
+    ]
+    header = ("MODEL", "ALIASES", "VARIANT", "TAU", "PROMPT LENGTH TAU", "ROWS", "PUBLISHED", "FROM")
+    yield Table("", header, lines, labels=3, remarks=2)
+    newest = {(row.name, row.zoo): row for row in rows}.values()
+    if purposes := [(row.name, row.description.partition(". ")[0].rstrip(".")) for row in newest if row.description]:
+        yield Table("What each is for", ("", ""), purposes, labels=2)
+    if tests := list(dict.fromkeys(test for row in rows for test in row.benchmarks)):
+        scores = [
+            (f"{row.name}:{row.version}", *(card.figure(row.benchmarks.get(test)) for test in tests))
             for row in rows
+            if row.benchmarks
         ]
-        header = ("MODEL", "ALIASES", "VARIANT", "TAU", "PROMPT LENGTH TAU", "ROWS", "PUBLISHED", "FROM")
-        print_table(Table("", header, lines, labels=3, remarks=2))
+        yield Table("Tau on common test sets (the TAU above is on each model's own traces)", ("", *tests), scores)
 
 
 def history(name: Annotated[str, typer.Argument(metavar="NAME")], zoo: Zoo = None, as_json: Json = False) -> None:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +43,7 @@ class Listed:
     default_variant: str | None = None
     tau: float | None = None
     prompt_length_tau: float | None = None
+    benchmarks: dict[str, float] = field(default_factory=dict)  # tau on test sets that several models share
     rows: int | None = None
     source_llms: tuple[str, ...] | None = None
 
@@ -95,6 +96,7 @@ def _row(store: Store, index: Index, name: str, version: int) -> Listed:
         default_variant=manifest.default_variant,
         tau=tau(manifest),
         prompt_length_tau=tau(manifest, "prompt_length"),
+        benchmarks=manifest.benchmarks,
         rows=manifest.data.rows,
         source_llms=manifest.source_llms,
     )
