@@ -112,8 +112,8 @@ def toy(tmp_path):
 
 def test_only_the_llm_whose_level_changed_is_rescaled(toy):
     steady, changed = sized(model="a"), sized(rows=140, model="b") + sized(3, 60, 1, model="b")
-    assert at_latest_level(steady, toy()) is None
-    rows = at_latest_level([row for pair in zip(steady, changed, strict=True) for row in pair], toy())
+    assert at_latest_level(steady, toy(), lambda _: toy()) is None
+    rows = at_latest_level([row for pair in zip(steady, changed, strict=True) for row in pair], toy(), lambda _: toy())
     assert rows[::2] == steady and rows[1::2][140:] == changed[140:]
     assert rows[1].output_tokens == pytest.approx(3 * changed[0].output_tokens, rel=0.05)
 

@@ -22,7 +22,7 @@ def train_candidate(rows: Sequence[Trace], options: TrainOptions, say: Callable[
     """It learns from every row, since the comparison has rows of its own."""
     options = replace(options, held_out=0)
     trained = fit_version(rows, options, say)
-    if levelled := at_latest_level(rows, trained.model()):
+    if levelled := at_latest_level(rows, trained.model(), lambda some: fit_version(some, options).model()):
         say("The level of answer lengths has changed, so earlier answers are rescaled and training runs again")
         trained = fit_version(levelled, options, say)
     return trained

@@ -2,23 +2,25 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 from msgspec.structs import replace
 
-from outlen.evaluation.metrics import Floats
+from outlen.evaluation.metrics import Flags, Floats
+from outlen.evaluation.recent import change_point, ranks
 from outlen.inference.model import Model
 from outlen.request.llm_names import llm_key
-from outlen.traces.grouping import MIN_FAMILIES, MIN_REQUESTS, Census, request_key
+from outlen.traces.grouping import MIN_FAMILIES, MIN_REQUESTS, Census, families, request_key
 from outlen.traces.record import Trace
 
 _MIN_SPREAD = 100
 _STRETCHES = MIN_REQUESTS
 _MARKS = "\x01\x02\x03\x04\x05\x06"  # in no word, and not spacing; two of them tell the stretches apart
-_MIN_SIDE = 30  # answers before and after a change of level
-_MIN_CHANGE = math.log(1.3)
-_MIN_T = 6.0  # high, since it is the best of many splits and a conversation's answers are alike
+_OWN_LEVEL = 120  # an LLM with fewer answers is pooled with the other rare ones
+_MIN_CHANGE, _MOST_CHANGES = 1.2, 3
+_SURPRISE = 4.5  # in standard errors; a false alarm would bend the labels, so it takes more than a warning does
 
 
 def by_time(rows: Sequence[Trace]) -> list[Trace]:
@@ -49,41 +51,43 @@ def _marked(prompt: str, stretch: int) -> str:
     return prompt[:at] + "".join(_MARKS[digit] for digit in divmod(stretch, len(_MARKS))) + prompt[at:]
 
 
-def at_latest_level(rows: Sequence[Trace], fitted: Model) -> list[Trace] | None:
+def at_latest_level(
+    rows: Sequence[Trace], fitted: Model, fit: Callable[[Sequence[Trace]], Model]
+) -> list[Trace] | None:
     """The rows, with earlier answers rescaled to the level of the latest ones. None if the level never changed.
 
     `fitted` has learnt from these very rows, so a step in its errors is one that nothing in the requests explains:
     the LLM behind a name was replaced, say. Unscaled, weeks of old answers would outvote the new ones.
     """
-    actual = np.array([row.output_tokens for row in rows], float)
-    errors = np.log1p(actual) - np.log1p([one.expected_tokens for one in fitted.predict_many(rows)])
-    finished = np.array([not row.censored for row in rows])
-    names = [llm_key(row.llm or "") for row in rows]
-    counts = Counter(names)
-    llms = np.array([name if counts[name] >= 4 * _MIN_SIDE else "" for name in names])
-    shift = np.zeros(len(rows))
-    for own in (llms == llm for llm in np.unique(llms)):
-        at = np.flatnonzero(own & finished)
-        for _ in range(3):
-            if step := _step(errors[at] + shift[at]):
-                shift[own & (np.arange(len(rows)) < at[step[0]])] += step[1]
-    if not shift.any():
+    shift, changed = _shifts(rows, fitted)
+    if not changed.any():
         return None
+    # It has also learnt some of the new answers by heart, so the step is measured by a model that saw none of them.
+    before = list(compress(rows, ~changed))
+    if not Census(before).sufficiency().refusal:
+        shift, _ = _shifts(rows, fit(before))
     return [
-        replace(row, output_tokens=round(tokens), samples=None) if moved else row
-        for row, tokens, moved in zip(rows, (actual * np.exp(shift)).tolist(), shift, strict=True)
+        replace(row, output_tokens=round((row.output_tokens or 0) * math.exp(by)), samples=None) if by else row
+        for row, by in zip(rows, shift.tolist(), strict=True)
     ]
 
 
-def _step(errors: Floats) -> tuple[int, float] | None:
-    """Where the mean changes most clearly, and by how much, if that is too large and too clear to be chance."""
-    before = np.arange(_MIN_SIDE, len(errors) - _MIN_SIDE + 1)
-    if not len(before):
-        return None
-    after, sums = len(errors) - before, np.cumsum(errors)
-    change = (sums[-1] - sums[before - 1]) / after - sums[before - 1] / before
-    clarity = np.abs(change) / np.sqrt(1 / before + 1 / after)
-    best = int(clarity.argmax())
-    if abs(change[best]) < _MIN_CHANGE or clarity[best] < _MIN_T * errors.std():
-        return None
-    return int(before[best]), float(change[best])
+def _shifts(rows: Sequence[Trace], model: Model) -> tuple[Floats, Flags]:
+    """What to add to each log length, and which rows came after their LLM's last change."""
+    actual = np.array([row.output_tokens for row in rows], float)
+    errors = np.log1p(actual) - np.log1p([one.expected_tokens for one in model.predict_many(rows)])
+    finished = np.array([not row.censored for row in rows])
+    names = [llm_key(row.llm or "") for row in rows]
+    counts = Counter(names)
+    llms = np.array([name if counts[name] >= _OWN_LEVEL else "" for name in names])
+    shift, family = np.zeros(len(rows)), np.array(families(rows), np.intp)
+    for own in (llms == llm for llm in np.unique(llms)):
+        at = np.flatnonzero(own & finished)
+        for _ in range(_MOST_CHANGES):
+            left = errors[at] + shift[at]
+            if not (step := change_point(ranks(left), family=family[at], surprise=_SURPRISE)):
+                break
+            if abs(change := left[step:].mean() - left[:step].mean()) < math.log(_MIN_CHANGE):
+                break
+            shift[own & (np.arange(len(rows)) < at[step])] += change
+    return shift, np.isin(llms, llms[shift != 0]) & (shift == 0)

@@ -48,9 +48,8 @@ def connect(registry: bool = False) -> Iterator["MlflowClient"]:
     try:
         with needs_extra("train"):
             from mlflow import MlflowClient
-        for library in ("mlflow", "alembic"):
-            logging.getLogger(library).setLevel(logging.ERROR)
-        with redirect_stdout(sys.stderr):
+        logging.getLogger("mlflow").setLevel(logging.ERROR)
+        with redirect_stdout(sys.stderr), _without_info_lines():
             if any(map(is_local, (tracking_uri(), registry_uri()))):
                 ensure_database()
             yield MlflowClient(tracking_uri(), registry_uri())
@@ -64,6 +63,17 @@ def connect(registry: bool = False) -> Iterator["MlflowClient"]:
     finally:
         for name in added:
             os.environ.pop(name, None)
+
+
+@contextmanager
+def _without_info_lines() -> Iterator[None]:
+    """A level on alembic's logger would not do: older MLflow resets it as it migrates."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.INFO))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def is_local(uri: str) -> bool:
