@@ -6,7 +6,7 @@ import pytest
 import outlen
 from outlen.release import promotion
 from outlen.traces.record import prompt_key
-from outlen.zoo.aliases import move_alias
+from outlen.zoo.aliases import move_alias, rolled_back
 from outlen.zoo.folder import Folder
 from outlen.zoo.index import MAX_HISTORY, Move
 from outlen.zoo.publish import publish
@@ -65,6 +65,14 @@ def test_each_rollback_goes_further_back_and_the_history_tells(cli, tmp_path, zo
         *(("rollback", version) for version in (2, 1)),
     ]
     assert cli("zoo", "history", "toy").out.count("rollback") == 2
+
+
+def test_promoting_an_older_version_pauses_refreshes_and_a_newer_one_ends_that(zoo):
+    paused = []
+    for version in (2, 1, 2):
+        move_alias(zoo, "toy", version, "production")
+        paused.append(rolled_back(zoo.index().listing("toy"), "production") is not None)
+    assert paused == [False, True, False]
 
 
 def test_a_rollback_never_leads_to_a_broken_version(cli, zoo):

@@ -4,7 +4,6 @@ import os
 import shlex
 import textwrap
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +12,7 @@ import typer
 
 from outlen.cli import refresh, release
 from outlen.cli.common import Json, ModelRef, Zoo, note, print_blocks, print_json, print_table, printable, warn
+from outlen.common.classes import THRESHOLDS
 from outlen.common.table import Table
 from outlen.errors import OutlenError
 from outlen.zoo import card, extract, survey
@@ -220,17 +220,15 @@ def export(
     file = Path(out).expanduser().absolute()
     file = file / EXPORTED if file.is_dir() or out.endswith(("/", os.sep)) else file
     extract.export(found, variant, file)
-    worth = extract.worth(found.manifest, variant)
-    for warning in worth.warnings:
+    worth, useless = card.variant_worth(found.manifest, variant)
+    warnings = [useless] if useless else []
+    if variant == "lexical19" and (thresholds := found.manifest.thresholds) != THRESHOLDS:
+        warnings.append(f"This model's class thresholds are {thresholds} tokens, and Clairvoyant assumes {THRESHOLDS}.")
+    for warning in warnings:
         warn(warning)
     if as_json:
-        print_json(_about(found) | {"variant": variant, "path": file} | asdict(worth))
+        print_json(_about(found) | {"variant": variant, "path": file, "worth": worth, "warnings": warnings})
         return
-    print(printable(f"Exported the {variant} variant of {found.describe()} to {file}"))
-    if worth.tau is not None:
-        default = found.manifest.default_variant
-        beside = f", and the {default} variant {card.figure(worth.default_tau)}" * (variant != default)
-        scores = f"tau is {worth.tau:.2f}; prompt length alone gets {card.figure(worth.prompt_length_tau)}{beside}"
-        print(printable(f"On held-out rows its {scores}."))
+    print(printable(f"Exported the {variant} variant of {found.describe()} to {file}\n{worth}"))
     if variant == "lexical19":
         print(printable(f"Start Clairvoyant with ONNX_MODEL_PATH={shlex.quote(str(file))}"))

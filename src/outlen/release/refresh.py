@@ -88,7 +88,7 @@ def _refresh(options: RefreshOptions, store: WritableStore, say: Callable[[str],
         reason = f"{domain}@{PRODUCTION} was rolled back on {back.time[:10]}, so it stays until: {shlex.join(resume)}"
         return Attempt(domain, "paused", reason, present.found.ref)
 
-    recent, state = _read(options), read_state(domain)
+    recent, state = _read(options, say), read_state(domain)
     choice = repr((store.location, options.since, options.file))
     mark = None if options.resume else state.marks.get(choice)
     attempt = Attempt(domain, "waiting", "", present.found.ref, len(recent.traces), warnings=tuple(warnings))
@@ -126,7 +126,7 @@ def _present(options: RefreshOptions, store: WritableStore, version: int | None,
     return load_checked(starting_model(options), options.variant)
 
 
-def _read(options: RefreshOptions) -> Recent:
+def _read(options: RefreshOptions, say: Callable[[str], None] = lambda _: None) -> Recent:
     """Never a bundled sample, which `train` falls back on: that is not this deployment's traffic."""
     files = [*domain_files(options.domain), *([Path(options.file)] if options.file else [])]
     files = [file for file in dict.fromkeys(map(Path.resolve, files)) if file.is_file() and file.stat().st_size]
@@ -135,9 +135,12 @@ def _read(options: RefreshOptions) -> Recent:
             f"There are no traces for '{options.domain}'. Record some with `outlen serve --domain {options.domain} ...`"
             f", or add them with `outlen import FILE --domain {options.domain}`."
         )
-    start, _ = period(options.since, None)
-    traces = read_traces(files, None, ReadReport()) if files else ()
-    return latest(trace for trace in traces if options.since is None or (trace.timestamp or 0) >= start)
+    (start, _), report = period(options.since, None), ReadReport()
+    traces = read_traces(files, None, report) if files else ()
+    recent = latest(trace for trace in traces if options.since is None or (trace.timestamp or 0) >= start)
+    for line in report.lines():
+        say(line)
+    return recent
 
 
 def _growth(mark: Mark) -> int:

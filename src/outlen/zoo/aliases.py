@@ -68,7 +68,8 @@ def rolled_back(listing: Listing, alias: str) -> Move | None:
     if not (moves := _moves(listing, alias)):
         return None
     last = moves[-1]
-    return last if last.action == "rollback" or (last.version or 0) < (last.previous or 0) else None
+    older = last.action == "promote" and (last.version or 0) < (last.previous or 0)
+    return last if older or last.action == "rollback" else None
 
 
 def roll_back(store: WritableStore, name: str, alias: str, check: Callable[[int], object]) -> tuple[Move, list[str]]:

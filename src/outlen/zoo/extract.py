@@ -1,19 +1,14 @@
 """Taking a version, or one file of it, out of a zoo."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from outlen.common.classes import THRESHOLDS
 from outlen.errors import OutlenError
-from outlen.zoo.card import figure, tau
 from outlen.zoo.folder import write_files
 from outlen.zoo.index import INDEX
-from outlen.zoo.manifest import MANIFEST, Manifest
+from outlen.zoo.manifest import MANIFEST
 from outlen.zoo.resolve import Found
 from outlen.zoo.version import check_feature_set, read_file, read_manifest
-
-_CLEAR_GAIN = 0.02  # in tau; less is within the noise of most held-out sets
 
 
 def pull(found: Found, folder: Path) -> None:
@@ -44,32 +39,6 @@ def export(found: Found, variant: str, file: Path) -> None:
     _check_outside_zoos(file.parent)
     file.parent.mkdir(parents=True, exist_ok=True)
     write_files(file.parent, {file.name: data})
-
-
-@dataclass(frozen=True)
-class Worth:
-    """What an exported variant scored on its version's held-out rows."""
-
-    tau: float | None
-    prompt_length_tau: float | None
-    default_tau: float | None  # of the variant that outlen itself would use
-    warnings: tuple[str, ...]
-
-
-def worth(manifest: Manifest, variant: str) -> Worth:
-    own, length, warnings = tau(manifest, variant), tau(manifest, "prompt_length"), []
-    if own is None:
-        warnings.append(f"The {variant} variant has no held-out score, so nothing shows that it beats prompt length.")
-    elif own < max(length or 0, 0) + _CLEAR_GAIN:
-        warnings.append(
-            f"The {variant} variant does not beat prompt length by a clear margin (tau {own:.2f} against "
-            f"{figure(length)}). Train on your own traces before you rely on it."
-        )
-    if variant == "lexical19" and manifest.thresholds != THRESHOLDS:
-        warnings.append(
-            f"This model's class thresholds are {manifest.thresholds} tokens, and Clairvoyant assumes {THRESHOLDS}."
-        )
-    return Worth(own, length, tau(manifest), tuple(warnings))
 
 
 def _check_outside_zoos(folder: Path) -> None:

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from outlen.common.home import check_name
 from outlen.errors import OutlenError, UsageError
 from outlen.traces.record import now
-from outlen.zoo.aliases import move_alias  # noqa: F401
 from outlen.zoo.index import INDEX, Entry, Index, Listing, Ref
 from outlen.zoo.manifest import HASHES, MANIFEST, Manifest
 from outlen.zoo.store import Unreachable, WritableStore
