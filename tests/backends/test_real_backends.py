@@ -119,7 +119,7 @@ def test_every_route(url, stream):
         return exchange.reply.text, make_trace(protocol, request, exchange.reply, ttft_ms=exchange.ttft_ms)
 
     for protocol in PROTOCOLS:
-        if protocol.dialect != ("llama" if is_ollama else "ollama"):
+        if protocol.dialect not in ("llama" if is_ollama else "ollama", "sglang", "lmstudio"):
             text, trace = asyncio.run(ask(protocol))
             assert (trace.prompt, trace.output_tokens, trace.finish_reason) == (prompt, 3, "length"), protocol
             assert text and (trace.ttft_ms is not None) == stream

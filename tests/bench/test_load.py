@@ -15,6 +15,7 @@ from outlen.backends.replies import ReplyParser
 from outlen.bench import sweep
 from outlen.bench.load import poisson_times
 from outlen.bench.load_report import distribution
+from outlen.bench.load_results import Distribution
 from support import real
 from support.backends import fake_backend, hang, status, wait_for
 
@@ -112,8 +113,8 @@ def test_poisson_gaps_are_exponential():
 def test_percentiles_agree_with_numpy_and_rank_the_unfinished_last():
     values = [5, 1, 9, 2.5, 7, 30]
     figures = distribution(values)
-    assert [figures[f"p{n}"] for n in (50, 95, 99)] == pytest.approx(np.percentile(values, [50, 95, 99]))
-    assert distribution([1, 2, 3, None, None]) == {"mean": None, "p50": 3, "p95": None, "p99": None, "max": None}
+    assert [figures.p50, figures.p95, figures.p99] == pytest.approx(np.percentile(values, [50, 95, 99]))
+    assert distribution([1, 2, 3, None, None]) == Distribution(None, 3, None, None, None)
 
 
 def search(throughput, most=64, fails_above=999):
@@ -129,15 +130,15 @@ def search(throughput, most=64, fails_above=999):
 @pytest.mark.parametrize("slots", [1, 2, 3, 4, 6, 7])
 def test_the_knee_is_the_number_of_slots(slots):
     found = search(lambda n: 10 * min(n, slots) + 0.01 * n)
-    assert (found["slots"], found["levelled_off"], found["warnings"]) == (slots, True, [])
+    assert (found.slots, found.levelled_off, found.warnings) == (slots, True, [])
 
 
 def test_no_knee_is_claimed_without_a_plateau():
     rising = search(lambda n: n, most=8)
-    assert not rising["levelled_off"] and "--max-concurrency" in rising["warnings"][0]
-    assert not search(lambda n: n, most=17)["levelled_off"]
+    assert not rising.levelled_off and "--max-concurrency" in rising.warnings[0]
+    assert not search(lambda n: n, most=17).levelled_off
     refused = search(lambda n: n, fails_above=5)
-    assert refused["slots"] == 5 and "failed at 6" in refused["warnings"][0]
+    assert refused.slots == 5 and "failed at 6" in refused.warnings[0]
 
 
 def test_a_sweep_finds_a_servers_slots_over_kept_alive_connections(cli, prompts):

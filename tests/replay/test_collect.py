@@ -291,3 +291,33 @@ def test_listen_hands_its_flags_to_the_proxy(cli, server, monkeypatch):
     assert cli(*command, "--allow-host", "a", "--allow-host", "b", "--redact", "--retain", "30d").code == 0
     expected = {"domain": "general", "allow_hosts": ["a", "b"], "redact": True, "retain": "30d", "out": None}
     assert calls == [expected | {"backend": server.url, "listen": "127.0.0.1:0", "as_json": False}]
+
+
+def test_a_cap_that_the_context_has_no_room_for_gives_way_to_the_servers_limit(collect, server, out):
+    server.ollama = False
+    server.faults["abc"] = [status(400, "Requested token count exceeds the model's maximum context length of 4096")]
+    assert "--max-tokens" in collect(["abc"]).err
+    assert ["max_tokens" in body for body in server.requests[1:]] == [True, False]
+    assert [(row["status"], row["output_tokens"], row.get("max_tokens")) for row in read_rows(out)] == [("ok", 3, None)]
+
+
+def test_the_thinking_switch_is_sent_or_said_to_be_dropped(collect, server, out):
+    server.ollama = False
+    server.faults["b"] = [status(422, "chat_template_kwargs: not permitted")]
+    said = collect([{"prompt": prompt, "thinking": False} for prompt in "ab"]).err
+    assert server.requests[1]["chat_template_kwargs"] == {"enable_thinking": False}
+    assert "may ignore" in said and "refuses the thinking switch" in said
+    assert [(row["status"], row.get("thinking")) for row in read_rows(out)] == [("ok", False), ("ok", None)]
+
+
+def test_a_refused_warm_up_does_not_end_the_run(collect, server):
+    server.faults["Hello"] = [status(400, "the cap must be at least 16")]
+    result = collect(["a"], "--json")
+    assert result.json["collected"] == 1 and "at least 16" in result.err
+
+
+def test_an_answer_without_tools_does_not_stand_for_one_with_them(collect, server):
+    collect(["a"])
+    for expected in (["a"], []):
+        collect([{"prompt": "a", "tools": [{"function": {"name": "look"}}]}])
+        assert server.prompts == expected

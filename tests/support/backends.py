@@ -61,7 +61,11 @@ class FakeBackend:
             self.active -= 1
 
     async def answer(self, request, body, wanted):
-        cap = body.get("max_tokens") or body.get("max_completion_tokens") or body["options"]["num_predict"]
+        cap = (
+            body.get("max_tokens")
+            or body.get("max_completion_tokens")
+            or body.get("options", {}).get("num_predict", 4096)
+        )
         tokens, reason = min(wanted, cap), "length" if wanted >= cap else "stop"
         if request.path == "/api/chat":
             frame = "{}\n"

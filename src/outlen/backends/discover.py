@@ -1,7 +1,7 @@
 """Finding out what kind of server is at an address, which model to ask, and whether it answers."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +9,13 @@ import aiohttp
 
 from outlen.backends.address import Address
 from outlen.backends.client import describe_failure, json_object, read_some
+from outlen.backends.writing import Chat, for_ollama, for_openai
 from outlen.errors import OutlenError, UsageError
-from outlen.request.messages import content_text
 from outlen.request.protocols import OLLAMA_CHAT, OPENAI_CHAT, Protocol
 
 _PROBE_TIMEOUT_S = 20
 _LOADING_WAIT_S = 120
-_OWNERS = {"llamacpp": "llama-server", "vllm": "vLLM"}
+_OWNERS = {"llamacpp": "llama-server", "vllm": "vLLM", "sglang": "SGLang", "library": "Ollama"}
 
 
 @dataclass(frozen=True)
@@ -40,38 +40,40 @@ class Backend:
     def describe(self) -> str:
         return f"{self.model} on {' '.join(filter(None, (self.server, self.version)))} at {self.address.url}"
 
-    def chat_request(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        max_tokens: int,
-        *,
-        thinking: bool | None = None,
-        seed: int | None = None,
-    ) -> dict[str, Any]:
+    def chat_request(self, chat: Chat, seed: int | None = None) -> dict[str, Any]:
         """A streamed request, which leaves sampling to the server's defaults, as most real clients do."""
-        request: dict[str, Any] = {"model": self.model, "messages": list(messages), "stream": True}
-        seeded = {} if seed is None else {"seed": seed}
+        cap, thinking = chat.request.max_tokens, chat.request.thinking
+        body = {"model": self.model, "stream": True}
         if self.protocol is OLLAMA_CHAT:
-            request["messages"] = [_for_ollama(message) for message in messages]
             # Without `truncate`, Ollama silently answers what is left of a prompt that is too long.
-            request |= {"options": {"num_predict": max_tokens, **seeded}, "truncate": False}
-            return request if thinking is None else request | {"think": thinking}
-        request |= {self.cap_field: max_tokens, **seeded}
+            settings = _given(options=_given(num_predict=cap, seed=seed), truncate=False, think=thinking)
+            return body | for_ollama(chat) | settings
+        settings = _given(**{self.cap_field: cap}, seed=seed)
         if self.ask_usage:
-            request["stream_options"] = {"include_usage": True}
-        if thinking is not None and self.server in _OWNERS.values():
-            request["chat_template_kwargs"] = {"enable_thinking": thinking}
-        return request
+            settings["stream_options"] = {"include_usage": True}
+        if thinking is not None and (self.server == "Ollama" or self.address.is_openai):
+            settings["reasoning_effort"] = "medium" if thinking else "none"
+        elif thinking is not None:
+            settings["chat_template_kwargs"] = {"enable_thinking": thinking}
+        return body | for_openai(chat) | settings
+
+    def cautions(self, chats: Sequence[Chat]) -> list[str]:
+        """What these requests ask for that this server cannot be told, or may not heed."""
+        found = []
+        is_known = self.server in _OWNERS.values() or self.address.is_openai
+        if not is_known and any(chat.request.thinking is not None for chat in chats):
+            found.append("Rows' thinking switch is sent as chat_template_kwargs, which this server may ignore.")
+        if self.protocol is OLLAMA_CHAT and any(chat.request.must_call_tool is not None for chat in chats):
+            found.append("Ollama has no tool_choice, so the LLM decides whether to call a tool.")
+        return found
 
     def model_advice(self) -> str:
         pull = f", or run: ollama pull {self.model}" if self.protocol is OLLAMA_CHAT else "."
         return f"Pass --model with one of {_some(self.listed)}{pull}" if self.listed else f"Check --model{pull}"
 
 
-def _for_ollama(message: Mapping[str, Any]) -> dict[str, Any]:
-    """The native API refuses OpenAI's content parts, and tool arguments that are a string."""
-    role = message.get("role")
-    return {"role": "system" if role == "developer" else role, "content": content_text(message.get("content"))}
+def _given(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 async def discover(session: aiohttp.ClientSession, address: Address, model: str | None) -> Backend:
@@ -119,7 +121,7 @@ async def _openai(
     url, names = address.url, _strings(cards, "id")
     owner = next(iter(_strings(cards, "owned_by")), "")
     version = None
-    if owner in _OWNERS:
+    if owner in ("llamacpp", "vllm"):
         route, key = ("/props", "build_info") if owner == "llamacpp" else ("/version", "version")
         version = _string((await _probe(session, Address(url.removesuffix("/v1")), route))[1], key)
     server = _OWNERS.get(owner, "an OpenAI-compatible server")

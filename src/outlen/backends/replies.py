@@ -21,13 +21,8 @@ from outlen.request.protocols import Protocol, is_streamed, read_request
 from outlen.request.record import Request
 from outlen.request.shape import shape_of
 from outlen.traces.kinds import kind_of
-from outlen.traces.record import Trace
+from outlen.traces.record import FINISH_REASONS, Trace
 
-_FINISH_REASONS = {
-    **dict.fromkeys(("max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"), "length"),
-    **dict.fromkeys(("end_turn", "stop_sequence", "eos"), "stop"),
-    **dict.fromkeys(("tool_use", "function_call"), "tool_calls"),
-}
 _ABORTED = ("abort", "error", "repetition")
 _CHARS_PER_TOKEN = 4
 _HEAD_BYTES = 200
@@ -84,7 +79,7 @@ class ReplyParser:
         """Sum up. `cancelled`: the client left. `error`: the connection failed. Neither undoes a finished answer."""
         self._read(self._framer.close())
         tally = self._tally
-        reason = _FINISH_REASONS.get(tally.finish_reason or "", tally.finish_reason)
+        reason = FINISH_REASONS.get(tally.finish_reason or "", tally.finish_reason)
         if reason == "stop" and tally.called_tool and self._dialect in ("ollama", "openai"):
             reason = "tool_calls"  # Ollama's own API says "stop", as does vLLM for a tool that was asked for by name
         finished = tally.closed or reason is not None
@@ -188,7 +183,7 @@ def make_trace(
     values = {
         **asked,
         "id": uuid.uuid4().hex,
-        "kind": kind_of(asked["prompt"]),
+        "kind": kind_of(asked["prompt"], asked["system"]),
         "model": reply.model or asked["model"],
         "thinking": reply.thinking or asked["thinking"],
         "status": reply.status,

@@ -10,14 +10,16 @@ import aiohttp
 
 from outlen.backends.client import Exchange, send
 from outlen.backends.discover import Backend, refusal, unreachable
+from outlen.backends.writing import Chat
 from outlen.errors import OutlenError
+from outlen.request.record import Request, Turn
 
 RETRIES = 3
 FIRST_WAIT_S = 0.5
 LONGEST_WAIT_S = 300
 _BUSY = frozenset({408, 429, 500, 502, 503, 504, 529})
 _NO_ROUTE = (404, 405, 501)
-_HELLO = ({"role": "user", "content": "Hello"},)
+_HELLO = Chat(Request((Turn("user", "Hello"),), max_tokens=8))
 
 Notify = Callable[[str], None]
 
@@ -66,11 +68,11 @@ async def warm_up(
 
     Returns the backend, changed to the route that exists and to leave out any request field that was refused.
     """
-    request = backend.chat_request(_HELLO, max_tokens=8)
+    request = backend.chat_request(_HELLO)
     exchange = await send_with_retries(session, backend, request, timeout_s, retries, notify)
     if backend.otherwise and exchange.http_status in _NO_ROUTE:
         other = backend.otherwise
-        hello = other.chat_request(_HELLO, max_tokens=8)
+        hello = other.chat_request(_HELLO)
         if (await send(session, other.chat_url, other.protocol, hello, timeout_s)).http_status not in _NO_ROUTE:
             return await warm_up(session, other, timeout_s, retries, notify)
     check_fatal(backend, exchange)
@@ -83,6 +85,9 @@ async def warm_up(
         )
         if changed != backend:
             return await warm_up(session, changed, timeout_s, retries, notify)
+        if backend.is_listed:  # some servers have a smallest cap, or want a system prompt
+            notify(backend.address.scrub(f"The warm-up was refused ({reply.error}). Going on without one."))
+            return backend
     if exchange.timed_out and reply.status == "error":
         raise OutlenError(f"{backend.describe()} gave {reply.error}. If it is busy or slow to load, raise --timeout.")
     if reply.status == "error":

@@ -6,25 +6,25 @@ import random
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import aiohttp
+import msgspec
 
 from outlen.backends.address import Address
 from outlen.backends.client import Exchange, open_session, send
 from outlen.backends.discover import Backend, discover
 from outlen.backends.retries import RETRIES, Notify, check_fatal, warm_up
 from outlen.errors import OutlenError
-from outlen.replay.jobs import row_messages
-from outlen.request.messages import content_text
+from outlen.replay.jobs import chat_of
 from outlen.traces.read import PromptRow
 
+UNKNOWN = "unknown"
 BURST_GAP_S = 0.002  # enough for requests to leave in order
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(msgspec.Struct, frozen=True):
     """One request, without its text. Times are seconds from the start of its phase."""
 
     index: int
@@ -40,6 +40,7 @@ class Record:
     count_source: str | None
     prompt_tokens: int | None
     cached_tokens: int | None
+    label: str = msgspec.field(name="class", default=UNKNOWN)  # short, medium or long
 
 
 @dataclass
@@ -116,12 +117,13 @@ def draw(rows: Sequence[PromptRow], count: int, seed: int) -> list[PromptRow]:
 
 
 def make_request(backend: Backend, row: PromptRow, max_tokens: int, seed: int, unique: bool) -> dict[str, Any]:
-    messages = row_messages(row)
-    if unique:
+    chat = chat_of(row, None, max_tokens)
+    if unique and chat.request.turns:
         # A cache matches from the start. The system prompt stays shared, as it is in real traffic.
-        first = next((message for message in messages if message.get("role") == "user"), messages[0])
-        first["content"] = f"[{uuid.uuid4().hex[:6]}] {content_text(first.get('content'))}"
-    return backend.chat_request(messages, max_tokens, thinking=row.thinking, seed=seed)
+        first, *rest = chat.request.turns
+        first = msgspec.structs.replace(first, text=f"[{uuid.uuid4().hex[:6]}] {first.text}")
+        chat = replace(chat, request=msgspec.structs.replace(chat.request, turns=(first, *rest)))
+    return backend.chat_request(chat, seed)
 
 
 def poisson_times(count: int, rate: float, seed: int) -> list[float]:

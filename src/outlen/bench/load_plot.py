@@ -1,39 +1,39 @@
 """The timeline of a load test: a row for each request, from its arrival to its end."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+
+from outlen.bench.load_results import LoadResult
 
 _COLOURS = {"short": "#0072b2", "medium": "#009e73", "long": "#e69f00", "unknown": "#555555"}
 _WAITING = "#cccccc"
 _UNFINISHED = "#cc0000"
 
 
-def plot_timeline(phases: Mapping[str, Any], title: str, path: Path) -> None:
-    """`phases` maps a panel's title to what `describe_phase` returns."""
+def plot_timeline(result: LoadResult, title: str, path: Path) -> None:
+    phases = result.phases
     figure = Figure(figsize=(9, 1 + 3 * len(phases)), layout="constrained")
     panels = figure.subplots(len(phases), sharex=True, squeeze=False)[:, 0]
     for axes, (name, phase) in zip(panels, phases.items(), strict=True):
-        requests = phase["requests"]
-        rows = [request["index"] + 1 for request in requests]
-        ends = [request["end_s"] for request in requests]
-        firsts = [r["end_s"] if r["first_output_s"] is None else r["first_output_s"] for r in requests]
+        requests = phase.requests
+        rows = [request.index + 1 for request in requests]
+        ends = [request.end_s for request in requests]
+        firsts = [r.end_s if r.first_output_s is None else r.first_output_s for r in requests]
         width = min(8, max(0.5, 130 / max(1, len(rows))))
-        axes.hlines(rows, [request["arrival_s"] for request in requests], firsts, colors=_WAITING, linewidth=width)
-        axes.hlines(rows, firsts, ends, colors=[_COLOURS[request["class"]] for request in requests], linewidth=width)
-        lost = [request for request in requests if request["status"] != "ok"]
-        axes.plot([r["end_s"] for r in lost], [r["index"] + 1 for r in lost], "x", color=_UNFINISHED)
+        axes.hlines(rows, [request.arrival_s for request in requests], firsts, colors=_WAITING, linewidth=width)
+        axes.hlines(rows, firsts, ends, colors=[_COLOURS[request.label] for request in requests], linewidth=width)
+        lost = [request for request in requests if request.status != "ok"]
+        axes.plot([r.end_s for r in lost], [r.index + 1 for r in lost], "x", color=_UNFINISHED)
         axes.set_ylim(len(rows) + 0.6, 0.4)
         axes.yaxis.get_major_locator().set_params(integer=True)
         axes.set_ylabel("request")
-        axes.set_title(name, loc="left")
+        axes.set_title(result.title(name), loc="left")
         axes.spines[["top", "right"]].set_visible(False)
     panels[-1].set_xlabel("seconds")
     panels[-1].set_xlim(left=0)
-    seen = {label: colour for label, colour in _COLOURS.items() if any(label in p["classes"] for p in phases.values())}
+    seen = {label: colour for label, colour in _COLOURS.items() if any(label in p.classes for p in phases.values())}
     keys = [Line2D([], [], color=c, linewidth=6, label=n) for n, c in {"waiting for output": _WAITING, **seen}.items()]
     keys.append(Line2D([], [], color=_UNFINISHED, marker="x", linestyle="", label="did not finish"))
     figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)

@@ -4,10 +4,11 @@ import asyncio
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import aiohttp
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from outlen.backends.address import Address
 from outlen.backends.client import open_session
@@ -15,6 +16,7 @@ from outlen.backends.discover import Backend, discover
 from outlen.backends.retries import RETRIES, Notify, warm_up
 from outlen.bench.load import Phase, Record, draw, make_request
 from outlen.bench.load_report import describe_inputs, describe_setup, summarise
+from outlen.bench.load_results import SweepWorkload
 from outlen.errors import OutlenError
 from outlen.traces.read import PromptRow
 
@@ -51,6 +53,19 @@ class Level:
     @property
     def client_bound(self) -> bool:
         return self.client_cpu > BUSY_CPU or self.client_lag > BUSY_LAG
+
+
+class Verdict(Struct, frozen=True):
+    slots: int
+    levelled_off: bool
+    client_bound: bool
+    warnings: list[str]
+
+
+class SweepResult(Verdict, frozen=True):
+    workload: SweepWorkload
+    levels: list[Level]
+    format_version: int = 1
 
 
 def knee(levels: Sequence[Level]) -> int | None:
@@ -138,8 +153,8 @@ async def measure_level(
         requests=len(records),
         failed=len(failures),
         error=failures[0] if failures else None,
-        latency_p50_s=summary["latency_s"]["p50"],
-        ttft_p50_s=summary["ttft_s"]["p50"],
+        latency_p50_s=summary.latency_s.p50,
+        ttft_p50_s=summary.ttft_s.p50,
         new_connections=sum(not exchange.reused for _, _, exchange in phase.sent),
         client_cpu=round(cpu_s / wall_s, 3),
         client_lag=round(lag_s / wall_s, 3),
@@ -149,7 +164,7 @@ async def measure_level(
 
 async def sweep(
     address: Address, rows: Sequence[PromptRow], plan: Plan, hardware: str | None, notify: Notify
-) -> dict[str, Any]:
+) -> SweepResult:
     rows = draw(rows, len(rows), plan.seed)
     levels: list[Level] = []
     records: list[Record] = []
@@ -170,21 +185,20 @@ async def sweep(
     if found is None:
         raise OutlenError(f"A request failed even alone ({levels[0].error}). Check the prompts and the server's log.")
     levels.sort(key=_concurrency)
-    return {
-        "format_version": 1,
-        "workload": {
-            **describe_setup(backend, hardware),
-            **describe_inputs(rows[: max(level.requests for level in levels)], records),
-            **{name: getattr(plan, name) for name in ("max_tokens", "seconds", "timeout_s", "seed")},
-            "arrivals": "closed loop",
-            "prompts_could_be_cached": False,
-        },
-        "levels": [asdict(level) for level in levels],
-        **verdict(levels, found),
-    }
+    workload = SweepWorkload(
+        **asdict(describe_setup(backend, hardware)),
+        **asdict(describe_inputs(rows[: max(level.requests for level in levels)], records)),
+        max_tokens=plan.max_tokens,
+        seconds=plan.seconds,
+        timeout_s=plan.timeout_s,
+        seed=plan.seed,
+        arrivals="closed loop",
+        prompts_could_be_cached=False,
+    )
+    return SweepResult(**asdict(verdict(levels, found)), workload=workload, levels=levels)
 
 
-def verdict(levels: Sequence[Level], found: int) -> dict[str, Any]:
+def verdict(levels: Sequence[Level], found: int) -> Verdict:
     """`levels` is in order of concurrency."""
     bound = [level for level in levels if level.client_bound]
     warnings = []
@@ -202,9 +216,4 @@ def verdict(levels: Sequence[Level], found: int) -> dict[str, Any]:
             f"{max(level.client_lag for level in bound):.0%} of the time. The server may take more; "
             "run the sweep from another machine."
         )
-    return {
-        "slots": found,
-        "levelled_off": flat,
-        "client_bound": bool(bound),
-        "warnings": warnings,
-    }
+    return Verdict(found, flat, bool(bound), warnings)

@@ -1,19 +1,24 @@
 """`outlen bench load` and `outlen bench sweep`."""
 
-import json
 import time
-from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 
 from outlen.cli.collect import BackendUrl, Llm, Timeout, finite, progress, read_rows
-from outlen.cli.common import Json, note, out, print_json, printable, warn
+from outlen.cli.common import Json, note, print_blocks, print_json, printable, warn
 from outlen.cli.traces import reads_prompts
 from outlen.common.home import home, private_dir
+from outlen.common.jsontext import dumps
+from outlen.common.table import Table
 from outlen.errors import OutlenError, UsageError, needs_extra
 from outlen.traces.options import ReadOptions
+
+if TYPE_CHECKING:
+    from outlen.bench.load_results import LoadResult, PhaseResult, Workload
+    from outlen.bench.sweep import SweepResult
 
 Prompts = Annotated[str, typer.Option(metavar="FILE|PACK", help="Text lines, CSV, JSONL, or a bundled pack.")]
 MaxTokens = Annotated[int, typer.Option(metavar="N", min=1, max=2**31 - 1, help="The cap on each answer.")]
@@ -94,19 +99,20 @@ def load_command(
     if run.phases:
         result = load_result(run, plan, hardware, interrupted=stop is not None)
         files = _save(result, folder or private_dir(home() / "bench" / time.strftime("load-%Y%m%d-%H%M%S")))
-        for warning in result["warnings"]:
+        for warning in result.warnings:
             warn(warning)
         if as_json:
-            print_json({**result, "files": files})
+            print_json({**msgspec.to_builtins(result), "files": files})
         else:
-            _print_load(result, files)
+            tables = [_phase_table(result.title(name), phase) for name, phase in result.phases.items()]
+            print_blocks(_workload_lines(result.workload), *tables, ["Wrote " + " and ".join(files.values())])
     if stop:
         raise stop
 
 
-def _save(result: Mapping[str, Any], folder: Path) -> dict[str, str]:
+def _save(result: "LoadResult", folder: Path) -> dict[str, str]:
     files = {"result": folder / "result.json"}
-    files["result"].write_text(json.dumps(result, indent=1) + "\n")
+    files["result"].write_bytes(msgspec.json.format(dumps(result), indent=1) + b"\n")
     try:
         with needs_extra("evaluate"):
             from outlen.bench.load_plot import plot_timeline
@@ -114,36 +120,17 @@ def _save(result: Mapping[str, Any], folder: Path) -> dict[str, str]:
         warn(f"No timeline was drawn. {error}")
     else:
         files["timeline"] = folder / "timeline.png"
-        workload = result["workload"]
-        phases = {_phase_title(name, workload): phase for name, phase in result["phases"].items()}
-        plot_timeline(phases, printable(f"{workload['model']} on {workload['server']}"), files["timeline"])
+        plot_timeline(result, printable(f"{result.workload.model} on {result.workload.server}"), files["timeline"])
     return {name: str(path) for name, path in files.items()}
 
 
-def _phase_title(name: str, workload: Mapping[str, Any]) -> str:
-    if name == "serial":
-        return "One at a time"
-    return "In one burst" if workload["arrivals"] == "burst" else f"Poisson, {workload['rate_per_s']:.3g} a second"
-
-
-def _print_load(result: Mapping[str, Any], files: Mapping[str, str]) -> None:
-    _print_workload(result["workload"])
-    for name, phase in result["phases"].items():
-        title = _phase_title(name, result["workload"])
-        out.print(f"\n{title}: {phase['duration_s']:,.1f} s, {phase['tokens_per_s'] or 0:,.1f} tokens/s")
-        _print_table(
-            ("class", "finished", "first output P50", "P95", "latency P50", "P95", "P99"),
-            (
-                (
-                    label,
-                    f"{row['ok']}/{row['requests']}",
-                    *(_seconds(row["ttft_s"][rank]) for rank in ("p50", "p95")),
-                    *(_seconds(row["latency_s"][rank]) for rank in ("p50", "p95", "p99")),
-                )
-                for label, row in phase["classes"].items()
-            ),
-        )
-    out.print(printable("\nWrote " + " and ".join(files.values())))
+def _phase_table(title: str, phase: "PhaseResult") -> Table:
+    rows = []
+    for label, row in phase.classes.items():
+        times = (row.ttft_s.p50, row.ttft_s.p95, row.latency_s.p50, row.latency_s.p95, row.latency_s.p99)
+        rows.append((label, f"{row.ok}/{row.requests}", *map(_seconds, times)))
+    header = ("class", "finished", "first output P50", "P95", "latency P50", "P95", "P99")
+    return Table(f"{title}: {phase.duration_s:,.1f} s, {phase.tokens_per_s or 0:,.1f} tokens/s", header, rows)
 
 
 @reads_prompts
@@ -180,48 +167,42 @@ def sweep_command(
         result = asyncio.run(sweep(parse_address(backend), read_rows(prompts, options), plan, hardware, note))
     except KeyboardInterrupt:
         raise OutlenError("Interrupted.") from None
-    for warning in result["warnings"]:
+    for warning in result.warnings:
         warn(warning)
     if as_json:
         print_json(result)
         return
-    _print_workload(result["workload"])
-    out.print()
-    _print_table(
-        ("at once", "tokens/s", "finished", "first output P50", "latency P50", "client CPU"),
+    finding = "Throughput levels off at" if result.levelled_off else "No knee; the best was"
+    advice = f"{finding} {result.slots} at once. Use: outlen serve --slots {result.slots}"
+    print_blocks(_workload_lines(result.workload), _levels_table(result), [advice])
+
+
+def _levels_table(result: "SweepResult") -> Table:
+    rows = [
         (
-            (
-                str(level["concurrency"]),
-                f"{level['tokens_per_s']:,.1f}",
-                f"{level['requests'] - level['failed']}/{level['requests']}",
-                _seconds(level["ttft_p50_s"]),
-                _seconds(level["latency_p50_s"]),
-                f"{level['client_cpu']:.0%}",
-            )
-            for level in result["levels"]
-        ),
-    )
-    slots = result["slots"]
-    finding = f"Throughput levels off at {slots}" if result["levelled_off"] else f"No knee; the best was {slots}"
-    out.print(f"\n{finding} at once. Use: outlen serve --slots {slots}")
+            str(level.concurrency),
+            f"{level.tokens_per_s:,.1f}",
+            f"{level.requests - level.failed}/{level.requests}",
+            _seconds(level.ttft_p50_s),
+            _seconds(level.latency_p50_s),
+            f"{level.client_cpu:.0%}",
+        )
+        for level in result.levels
+    ]
+    return Table("", ("at once", "tokens/s", "finished", "first output P50", "latency P50", "client CPU"), rows)
 
 
-def _print_workload(workload: Mapping[str, Any]) -> None:
-    server = " ".join(filter(None, (workload["server"], workload["versions"]["server"])))
-    client, tokens = workload["hardware"]["client"], workload["input_tokens"]
-    sizes = f" (median {tokens['p50']:,.0f} tokens, at most {tokens['max']:,.0f})" if tokens["max"] else ""
-    cached = "could" if workload["prompts_could_be_cached"] else "could not"
-    out.print(printable(f"{workload['model']} on {server} at {workload['backend']}"))
-    out.print(printable(f"Client: {client['cpu']}, {client['cores']} cores"))
-    out.print(f"{workload['distinct_prompts']:,} prompts{sizes}, which {cached} be cached")
-    out.print(f"Answers capped at {workload['max_tokens']:,} tokens")
-
-
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    lines = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for first, *rest in lines:
-        out.print("  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]))
+def _workload_lines(workload: "Workload") -> list[str]:
+    server = " ".join(filter(None, (workload.server, workload.versions.server)))
+    client, tokens = workload.hardware.client, workload.input_tokens
+    sizes = f" (median {tokens.p50:,.0f} tokens, at most {tokens.max:,.0f})" if tokens.max else ""
+    cached = "could" if workload.prompts_could_be_cached else "could not"
+    return [
+        f"{workload.model} on {server} at {workload.backend}",
+        f"Client: {client.cpu}, {client.cores} cores",
+        f"{workload.distinct_prompts:,} prompts{sizes}, which {cached} be cached",
+        f"Answers capped at {workload.max_tokens:,} tokens",
+    ]
 
 
 def _seconds(value: float | None) -> str:

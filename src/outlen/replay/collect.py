@@ -16,7 +16,7 @@ from outlen.common.classes import LABELS, class_of
 from outlen.replay.jobs import KEY_FIELD, make_jobs, remaining, replay
 from outlen.traces.read import PromptRow
 from outlen.traces.record import Trace, from_dict
-from outlen.traces.redact import redact
+from outlen.traces.redact import Redactor
 from outlen.traces.store import TraceWriter
 
 
@@ -88,10 +88,13 @@ async def collect(
         notify(f"Warming up {backend.describe()}.")
         backend = await warm_up(session, backend, settings.timeout_s, settings.retries, notify)
         outcome.server = backend.server
+        for caution in backend.cautions([job.chat for job in left]):
+            notify(caution)
+        mask = Redactor()
         with TraceWriter(settings.out) as writer:
 
             def record(trace: Trace) -> None:
-                writer.write(_redacted(trace) if settings.redact else trace)
+                writer.write(_redacted(trace, mask) if settings.redact else trace)
                 outcome.add(trace)
                 advanced()
 
@@ -120,6 +123,6 @@ def _replayed(files: Sequence[Path]) -> Iterator[Trace]:
                         yield from_dict(msgspec.json.decode(line, type=dict))
 
 
-def _redacted(trace: Trace) -> Trace:
-    texts = {name: redact(text) for name in ("prompt", "system", "error") if (text := getattr(trace, name))}
+def _redacted(trace: Trace, mask: Redactor) -> Trace:
+    texts = {name: mask(text) for name in ("prompt", "system", "error") if (text := getattr(trace, name))}
     return msgspec.structs.replace(trace, **texts)

@@ -1,73 +1,92 @@
 """Replaying prompts against a backend, one trace for each answer."""
 
 import asyncio
+import functools
 import hashlib
 import json
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
+import msgspec
 
+from outlen.backends.client import Exchange
 from outlen.backends.discover import Backend
 from outlen.backends.replies import make_trace
 from outlen.backends.retries import Notify, check_fatal, send_with_retries
+from outlen.backends.writing import Chat, media_of
 from outlen.errors import OutlenError
+from outlen.request.protocols import OLLAMA_CHAT
+from outlen.request.shape import Shape, shape_of
 from outlen.traces.read import PromptRow
 from outlen.traces.record import Trace
 
 DEFAULT_MAX_TOKENS = 4096
 FAILURES_IN_A_ROW = 10
 KEY_FIELD = "replay_key"
+_NO_ROOM = re.compile(r"context|too large|max_model_len|max_total_tokens", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Job:
-    messages: list[dict[str, Any]]
-    max_tokens: int
-    thinking: bool | None
+    chat: Chat
     key: str  # equal for requests whose answers are samples of the same thing
     group: str | None
 
 
-def row_messages(row: PromptRow, system: str | None = None) -> list[dict[str, Any]]:
+def chat_of(row: PromptRow, system: str | None, max_tokens: int) -> Chat:
     """What to send for a row. `system` replaces the row's own system prompt."""
-    messages = [dict(message) for message in row.messages or [{"role": "user", "content": row.prompt}]]
-    while len(messages) > 1 and messages[-1].get("role") == "assistant":  # a logged answer is not part of the request
-        messages.pop()
-    rest = [message for message in messages if message.get("role") not in ("system", "developer")]
-    if system is None and len(rest) < len(messages):
-        return messages
-    system = row.system if system is None else system
-    return [{"role": "system", "content": system}, *rest] if system else rest
+    turns = list(row.request.turns)
+    while len(turns) > 1 and turns[-1].role == "assistant":  # a logged answer is not part of the request
+        turns.pop()
+    system = row.request.system if system is None else system
+    request = msgspec.structs.replace(row.request, turns=tuple(turns), system=system, max_tokens=max_tokens)
+    return Chat(request, media_of(row.messages or ()), row.schema)
 
 
 def make_jobs(rows: Iterable[PromptRow], model: str, system: str | None, max_tokens: int | None) -> list[Job]:
     jobs = []
     for row in rows:
-        messages, cap = row_messages(row, system), max_tokens or row.max_tokens or DEFAULT_MAX_TOKENS
-        # Stored in traces, so its recipe must never change. The address is left out: servers move.
-        identity = json.dumps([model.removesuffix(":latest"), messages, cap, row.thinking], sort_keys=True).encode()
-        key = hashlib.blake2b(identity, digest_size=12).hexdigest()
-        jobs.append(Job(messages, cap, row.thinking, key, row.group))
+        cap = max_tokens or row.max_tokens or DEFAULT_MAX_TOKENS
+        jobs.append(Job(chat_of(row, system, cap), _replay_key(row, model, system, cap), row.group))
     return jobs
+
+
+def _replay_key(row: PromptRow, model: str, system: str | None, cap: int) -> str:
+    """Stored in traces, so its recipe must never change. The address is left out: servers move."""
+    messages = list(row.messages or [{"role": "user", "content": row.prompt}])
+    while len(messages) > 1 and messages[-1].get("role") == "assistant":
+        messages.pop()
+    rest = [message for message in messages if message.get("role") not in ("system", "developer")]
+    if system is not None or len(rest) == len(messages):
+        system = row.system if system is None else system
+        messages = [{"role": "system", "content": system}, *rest] if system else rest
+    identity = json.dumps([model.removesuffix(":latest"), messages, cap, row.thinking], sort_keys=True).encode()
+    return hashlib.blake2b(identity, digest_size=12).hexdigest()
+
+
+def _sample_of(key: str, shape: Shape) -> Hashable:
+    """The key leaves out tools and the output format, but an answer without them is not the one that is wanted."""
+    return key, shape.tools, shape.answer_format
 
 
 def remaining(jobs: Sequence[Job], samples: int, earlier: Iterable[Trace], domain: str) -> list[Job]:
     """The jobs without an answer yet. Each prompt goes once before any goes twice, so a part of a run is useful."""
-    done: Counter[str] = Counter()
+    done: Counter[Hashable] = Counter()
     failed = set()
     for trace in earlier:
         if trace.domain == domain and isinstance(key := (trace.extra or {}).get(KEY_FIELD), str):
             if trace.status == "ok":
-                done[key] += 1
+                done[_sample_of(key, trace)] += 1
             else:
                 failed.add(key)
     left = []
     for job in list(jobs) * samples:
-        if done[job.key]:
-            done[job.key] -= 1
+        if done[sample := _sample_of(job.key, shape_of(job.chat.request))]:
+            done[sample] -= 1
         else:
             left.append(job)
     # Prompts that failed before go last, or a run of bad ones would stop every attempt at the same place.
@@ -88,16 +107,32 @@ async def replay(
 ) -> None:
     """Call `record` as each request ends. Raises OutlenError when going on would only add failures."""
     failures = 0
+    notify_once = functools.cache(notify)
+
+    async def ask(chat: Chat) -> tuple[dict[str, Any], Exchange]:
+        """Once more without a setting that the server refuses, if the answer can do without it."""
+        body = backend.chat_request(chat)
+        exchange = await send_with_retries(session, backend, body, timeout_s, retries, notify)
+        error = exchange.reply.error or ""
+        if exchange.first_output is not None or exchange.http_status not in (200, 400, 422):
+            return body, exchange
+        # A cap that does not fit could never be reached: the context ends the answer first.
+        if chat.request.max_tokens and backend.protocol is not OLLAMA_CHAT and _NO_ROOM.search(error):
+            notify_once("The server has no room for the cap (--max-tokens), so its own limit is used where needed.")
+            return await ask(replace(chat, request=msgspec.structs.replace(chat.request, max_tokens=None)))
+        if any(name in error and name in body for name in ("chat_template_kwargs", "reasoning_effort")):
+            notify_once("The server refuses the thinking switch, so the LLM decides whether to think.")
+            return await ask(replace(chat, request=msgspec.structs.replace(chat.request, thinking=None)))
+        return body, exchange
 
     async def work(queue: Iterator[Job]) -> None:
         nonlocal failures
         for job in queue:
-            request = backend.chat_request(job.messages, job.max_tokens, thinking=job.thinking)
-            exchange = await send_with_retries(session, backend, request, timeout_s, retries, notify)
+            body, exchange = await ask(job.chat)
             error = exchange.reply.error and backend.address.scrub(exchange.reply.error)
             trace = make_trace(
                 backend.protocol,
-                request,
+                body,
                 exchange.reply,
                 time=exchange.time,
                 origin="replay",

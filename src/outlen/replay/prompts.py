@@ -18,7 +18,7 @@ def load_prompts(name: str, options: ReadOptions | None = None, report: ReadRepo
     if name != "-" and not path.exists():
         packs = ", ".join(sorted(file.parent.name for file in bundled("datasets").glob("*/prompts.jsonl")))
         raise OutlenError(f"{name} is neither a file nor a bundled pack ({packs}). Check --prompts.")
-    rows = [row for row in read_prompts(path, options, report) if row.prompt.strip()]
+    rows = [row for row in read_prompts(path, options, report) if row.prompt.strip() or row.shape.last_results]
     if not rows:
         raise OutlenError(f"{name} holds no prompts. Give one on each line, or CSV or JSONL with a 'prompt' column.")
     return rows
