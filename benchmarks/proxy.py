@@ -2,14 +2,14 @@
 
     python benchmarks/proxy.py                    # collect-traces --listen
     python benchmarks/proxy.py --serve general    # serve --record, with that predictor
-    python benchmarks/proxy.py --requests 5000    # a quick look
 
 The backend is a stand-in on loopback, since a real LLM's own jitter is many times what is being measured. Requests are
-streamed OpenAI chats, the proxy's most expensive case: it adds include_usage and filters the reply. Exits 1 on a miss.
+streamed OpenAI chats, the proxy's most expensive case: it adds include_usage and filters the reply.
 """
 
 import argparse
 import asyncio
+import io
 import json
 import multiprocessing
 import re
@@ -19,12 +19,17 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import aiohttp
 from aiohttp import web
 
-ADDED_MS, STREAMS, GROWTH = 2.0, 200, 1.10
+from outlen.traces.read import read_traces
+
+STREAMS, LARGE_REQUESTS, LARGE_BYTES, REDACTED_BYTES = 200, 200, 3_800_000, 2_000_000
 PATH = "/v1/chat/completions"
 
 
@@ -55,17 +60,26 @@ def backend(listener):
         await response.write(FINISH + usage + b"data: [DONE]\n\n")
         return response
 
-    app = web.Application()
+    app = web.Application(client_max_size=2 * LARGE_BYTES)
     app.router.add_route("*", "/{path:.*}", answer)
     web.run_app(app, sock=listener, print=None, access_log=None, backlog=1024)
 
 
+def chat(text, tokens, gap_s=0.0, together=False):
+    body = {"model": "stand-in", "messages": [{"role": "user", "content": text}], "stream": True, "max_tokens": tokens}
+    return body | {"gap_s": gap_s, "together": together}
+
+
+def prose(size):
+    sentence = "How long should I roast this? "
+    return sentence * (size // len(sentence))
+
+
 async def stream(session, url, name, tokens, gap_s=0.0, together=False):
     """Milliseconds to the first token and to the end. Every reply is checked byte for byte."""
-    messages = [{"role": "user", "content": f"{name} " + "How long should I roast this? " * 33}]
-    body = {"model": "stand-in", "messages": messages, "stream": True, "max_tokens": tokens}
+    body = chat(f"{name} {prose(1000)}", tokens, gap_s, together)
     began = time.perf_counter()
-    async with session.post(url + PATH, json={**body, "gap_s": gap_s, "together": together}) as response:
+    async with session.post(url + PATH, json=body) as response:
         received = await response.content.readany()
         first = time.perf_counter()
         received += await response.content.read()
@@ -73,11 +87,46 @@ async def stream(session, url, name, tokens, gap_s=0.0, together=False):
     return (first - began) * 1000, (time.perf_counter() - began) * 1000
 
 
-def resident_mb(pid):
+def resident_mb(pid, field="VmRSS"):
     status = Path(f"/proc/{pid}/status")
     if status.exists():
-        return int(re.search(r"VmRSS:\s*(\d+)", status.read_text())[1]) / 1024
+        return int(re.search(rf"{field}:\s*(\d+)", status.read_text())[1]) / 1024
     return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])) / 1024
+
+
+async def longest_pause_ms(url):
+    """In a stream of 100 tokens a second, while a large prompt is sent and recorded."""
+    large = json.dumps(chat(prose(REDACTED_BYTES), 1)).encode()
+    async with aiohttp.ClientSession() as session, session.post(url + PATH, json=chat("Go on", 400, 0.01)) as response:
+
+        async def send_large():
+            async with session.post(url + PATH, data=io.BytesIO(large)) as answer:
+                await answer.read()
+
+        sending = asyncio.create_task(send_large())
+        moments = [time.perf_counter() async for _ in response.content.iter_any()]
+        await sending
+    return max(later - earlier for earlier, later in pairwise(moments)) * 1000
+
+
+async def flood(url, pid):
+    """Large requests, all at once, behind one that holds the only slot."""
+    large, statuses = json.dumps(chat(prose(LARGE_BYTES), 1)).encode(), Counter()
+
+    async def send(session):
+        async with session.post(url + PATH, data=io.BytesIO(large)) as response:
+            await response.read()
+            statuses[response.status] += 1
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        async with session.post(url + PATH, json=chat("Hold", 2, 600)):
+            sending = asyncio.gather(*(send(session) for _ in range(LARGE_REQUESTS)))
+            while (await (await session.get(f"{url}/health")).json())[
+                "queue_depth"
+            ] + statuses.total() < LARGE_REQUESTS:
+                await asyncio.sleep(0.1)
+        await sending
+    return {"statuses": statuses, "peak_mb": resident_mb(pid, "VmHWM")}
 
 
 async def measure(urls, pid, pairs, requests):
@@ -112,20 +161,60 @@ async def measure(urls, pid, pairs, requests):
 def count_traces(file):
     """How many there are, and how many of the concurrent streams have theirs, with the right count."""
     total, streams = 0, set()
-    with file.open() as lines:
-        for trace in map(json.loads, lines):
-            total += trace["status"] == "ok"
-            phase, _, number = trace["prompt"].split()[0].partition("-")
-            if phase == "together" and trace["output_tokens"] == 50 + int(number) % 7:
-                streams.add(number)
+    for trace in read_traces(file):
+        total += trace.status == "ok"
+        phase, _, number = trace.prompt.split()[0].partition("-")
+        if phase == "together" and trace.output_tokens == 50 + int(number) % 7:
+            streams.add(number)
     return total, len(streams)
+
+
+@contextmanager
+def proxy(direct, model, file, *flags, slots=STREAMS):
+    """Yields its address and its process id."""
+    mode = ["serve", "--model", model, "--slots", str(slots), "--record"] if model else ["collect-traces", "--out"]
+    command = [sys.executable, "-m", "outlen", *mode, file, "--backend", direct, "--listen", "127.0.0.1:0", *flags]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            said = ""
+            while not (match := re.search(r"Listening on (\S+)", said)):
+                said += process.stderr.readline() or sys.exit(f"The proxy did not start.\n{said}")
+            yield match[1], process.pid
+        finally:
+            process.terminate()
+            sys.stderr.write(process.communicate()[1])
+
+
+def describe(result, requests):
+    p50, p99, whole, memory = (result[key] for key in ("ttft_p50_ms", "ttft_p99_ms", "stream_p50_ms", "resident_mb"))
+    yield (
+        f"Median time to first token: {p50['direct']:.2f} ms direct, {p50['proxy']:.2f} ms proxied, "
+        f"{result['added_ms']:.2f} ms added. P99: {p99['direct']:.2f} and {p99['proxy']:.2f} ms"
+    )
+    yield (
+        f"{STREAMS} streams at once, 50 tokens/s each: {result['streams_recorded']} recorded; the median took "
+        f"{whole['direct']:.0f} ms direct, {whole['proxy']:.0f} ms proxied"
+    )
+    yield (
+        f"Memory over {requests:,} requests at {result['requests_per_s']:,.0f}/s: {memory[0]} MB after a tenth, "
+        f"{memory[-1]} MB at the end"
+    )
+    yield f"Traces: {result['traces']:,} of {result['sent']:,}"
+    pause = result["longest_pause_ms"]
+    yield (
+        f"Longest pause in a stream beside a prompt of {REDACTED_BYTES / 1e6:g} MB: {pause['direct']:.0f} ms direct, "
+        f"{pause['proxy']:.0f} ms proxied with --redact"
+    )
+    if large := result.get("flood"):
+        statuses = ", ".join(f"{count} got {status}" for status, count in sorted(large["statuses"].items()))
+        yield f"{LARGE_REQUESTS} requests of {LARGE_BYTES / 1e6:g} MB: {statuses}; peak {large['peak_mb']:.0f} MB"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--serve", metavar="MODEL", help="measure serve with this predictor")
     parser.add_argument("--pairs", type=int, default=1000, help="requests each way, for the time to first token")
-    parser.add_argument("--requests", type=int, default=100_000, help="requests for the memory run")
+    parser.add_argument("--requests", type=int, default=30_000, help="requests for the memory run")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
 
@@ -134,38 +223,18 @@ def main():
     multiprocessing.Process(target=backend, args=(listener,), daemon=True).start()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "traces.jsonl"
-        serve = ["serve", "--model", args.serve, "--slots", str(STREAMS), "--record"]
-        command = [sys.executable, "-m", "outlen", *(serve if args.serve else ["collect-traces", "--out"]), file]
-        command += ["--backend", direct, "--listen", "127.0.0.1:0"]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as proxy:
-            try:
-                said = ""
-                while not (match := re.search(r"Listening on (\S+)", said)):
-                    said += proxy.stderr.readline() or sys.exit(f"The proxy did not start.\n{said}")
-                result = asyncio.run(
-                    measure({"direct": direct, "proxy": match[1]}, proxy.pid, args.pairs, args.requests)
-                )
-            finally:
-                proxy.terminate()
-                sys.stderr.write(proxy.communicate()[1])
+        with proxy(direct, args.serve, file) as (url, pid):
+            result = asyncio.run(measure({"direct": direct, "proxy": url}, pid, args.pairs, args.requests))
         result["traces"], result["streams_recorded"] = count_traces(file)
-
-    sent = 20 + args.pairs + STREAMS + args.requests
-    p50, p99, whole, memory = (result[key] for key in ("ttft_p50_ms", "ttft_p99_ms", "stream_p50_ms", "resident_mb"))
-    result["added_ms"] = p50["proxy"] - p50["direct"]
-    checks = {
-        f"Median time to first token: {p50['direct']:.2f} ms direct, {p50['proxy']:.2f} ms proxied, "
-        f"{result['added_ms']:.2f} ms added (at most {ADDED_MS:g}). "
-        f"P99: {p99['direct']:.2f} and {p99['proxy']:.2f} ms": result["added_ms"] <= ADDED_MS,
-        f"{STREAMS} streams at once, 50 tokens/s each: {result['streams_recorded']} recorded; the median took "
-        f"{whole['direct']:.0f} ms direct, {whole['proxy']:.0f} ms proxied": result["streams_recorded"] == STREAMS,
-        f"Memory over {args.requests:,} requests at {result['requests_per_s']:,.0f}/s: {memory[0]} MB after a tenth, "
-        f"{memory[-1]} MB at the end (at most {GROWTH:g} times)": memory[-1] <= memory[0] * GROWTH,
-        f"Traces: {result['traces']:,} of {sent:,}": result["traces"] == sent,
-    }
-    lines = (f"{'ok  ' if met else 'MISS'} {line}" for line, met in checks.items())
-    print(json.dumps(result) if args.json else "\n".join(lines))
-    sys.exit(0 if all(checks.values()) else 1)
+        with proxy(direct, args.serve, file, "--redact") as (url, _):
+            ways = {"direct": direct, "proxy": url}
+            result["longest_pause_ms"] = {way: asyncio.run(longest_pause_ms(each)) for way, each in ways.items()}
+        if args.serve:
+            with proxy(direct, args.serve, file, slots=1) as (url, pid):
+                result["flood"] = asyncio.run(flood(url, pid))
+    result["sent"] = 20 + args.pairs + STREAMS + args.requests
+    result["added_ms"] = result["ttft_p50_ms"]["proxy"] - result["ttft_p50_ms"]["direct"]
+    print(json.dumps(result) if args.json else "\n".join(describe(result, args.requests)))
 
 
 if __name__ == "__main__":

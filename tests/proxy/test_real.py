@@ -1,6 +1,7 @@
 """The proxy between the official clients and real servers."""
 
 import os
+import signal
 import subprocess
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
@@ -136,20 +137,27 @@ def test_the_ollama_command_again_and_again(command, tmp_path):
 
 
 @contextmanager
-def llama_server(port):
+def llama_server(port, *models):
     def ready():
         assert process.poll() is None, "llama-server did not start"
         with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
             return True
 
-    command = [setting("OUTLEN_TEST_LLAMA_BIN"), "-m", setting("OUTLEN_TEST_GGUF"), "--host", "127.0.0.1", "--offline"]
+    command = [
+        setting("OUTLEN_TEST_LLAMA_BIN"),
+        *(models or ("-m", setting("OUTLEN_TEST_GGUF"))),
+        "--host",
+        "127.0.0.1",
+        "--offline",
+    ]
     command += ["--port", str(port), "--threads", "1", "--parallel", "1", "--ctx-size", "512", "--no-warmup"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, process_group=0) as process:
         try:
             until(ready, "llama-server")
             yield process
         finally:
-            process.kill()
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)  # a router's models are processes of their own
 
 
 def test_two_replicas_with_one_killed_under_load_and_brought_back(tmp_path):
@@ -182,3 +190,41 @@ def test_two_replicas_with_one_killed_under_load_and_brought_back(tmp_path):
         traces = proxy.traces(9)
         assert [trace["status"] for trace in traces] == ["ok"] * 9
         assert max(trace["queue_ms"] for trace in traces) > 10
+
+
+@pytest.mark.parametrize("shared", ["OLLAMA"], indirect=True)
+def test_what_ollama_accepts_is_recorded_as_it_ran(proxy):
+    capitals = {"Model": "smol", "Messages": [{"Role": "user", "Content": STORY}], "Options": {"num_predict": 3.0}}
+    ignored = chat("Say hi.", "smol", max_completion_tokens=1, max_tokens=CAP)
+    schema = chat("Say yes.", "smol", format={"enum": ["yes"]}, options={"num_predict": 9})
+    for path, body in (("/api/chat", capitals), ("/v1/chat/completions", ignored), ("/api/chat", schema)):
+        assert proxy.send(path, body).answer().status == 200
+    first, second, third = proxy.traces(3)
+    assert first["prompt"] == STORY and third["queue_ms"] == 0
+    assert [(trace["max_tokens"], trace["output_tokens"]) for trace in (first, second)] == [(CAP, CAP)] * 2
+
+
+@pytest.mark.parametrize("shared", ["LLAMA"], indirect=True)
+def test_llama_servers_cached_tokens_are_recorded(proxy):
+    for _ in range(2):
+        proxy.send("/v1/chat/completions", chat(STORY, max_tokens=1)).answer()
+    again = proxy.traces(2)[1]
+    assert again["prompt_tokens"] / 2 < again["cached_tokens"] <= again["prompt_tokens"]
+
+
+def test_a_router_changes_models_no_more_often_than_arrival_order_would(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.gguf").symlink_to(setting("OUTLEN_TEST_GGUF"))
+    port, file = free_port(), tmp_path / "traces.jsonl"
+    options = ("--backend", f"127.0.0.1:{port}", "--model", toy_version(tmp_path / "toy"), "--record", file)
+    with (
+        llama_server(port, "--models-dir", tmp_path, "--models-max", "1"),
+        Running("serve", *options, traces=file) as proxy,
+    ):
+        pending = [proxy.send("/completion", {"model": "a", "prompt": STORY, "n_predict": 60, "ignore_eos": True})]
+        until(lambda: proxy.metric("outlen_slots_active"))
+        # By length alone, the two models would take turns.
+        for model, cap in zip("aaabbb", (1, 3, 5, 2, 4, 6), strict=True):
+            pending.append(proxy.enqueue("/completion", {"model": model, "prompt": STORY, "n_predict": cap}))
+        assert {each.answer().status for each in pending} == {200}
+        assert [trace["model"][0] for trace in proxy.traces(7)] == list("aaaabbb")

@@ -1,6 +1,6 @@
 import pytest
 
-from outlen.traces.redact import redact
+from outlen.traces.redact import Redactor, redact
 
 RANDOM = "q7Zr4Kp0Xw9Lm2Bv8Nc5Ty1Hd6Fs3Ga0"
 
@@ -55,3 +55,19 @@ def test_ordinary_text_stays(text):
 def test_long_awkward_text(unit):
     """A quadratic pattern would take many minutes here."""
     assert redact(unit * (300_000 // len(unit)) + "\n! a@example.org").endswith("! [email]")
+
+
+def test_a_server_masks_a_large_text_in_another_process_and_each_text_once(monkeypatch):
+    large = "Zoë\r\nrings +44 20 7946 0958 or cook@example.org. " * 500
+    wanted, here = redact(large), []
+    monkeypatch.setattr("outlen.traces.redact.redact", lambda text: here.append(text) or redact(text))
+    mask = Redactor()
+    assert [mask(text) for text in (large, "cook@example.org") * 3] == [wanted, "[email]"] * 3
+    assert here == ["cook@example.org"]
+
+
+def test_what_a_server_remembers_is_bounded(monkeypatch):
+    monkeypatch.setattr("outlen.traces.redact._REMEMBERED_CHARS", 5000)
+    mask = Redactor()
+    assert [mask(str(number)) for number in range(50)] == list(map(str, range(50)))
+    assert len(mask._done) < 5

@@ -50,7 +50,7 @@ class Conversations:
     ) -> str:
         """The ids link what the text cannot, where the client or the server gives them."""
         prompt = next((turn.text for turn in reversed(request.turns) if turn.role == "user"), "")
-        is_chat = kind_of(prompt) == "chat"
+        is_chat = kind_of(prompt, request.system) == "chat"
         turns: list[_Said] = [(turn.role, turn.text) for turn in request.turns] if is_chat else _quoted_turns(prompt)
         asked = self._questions(turns) or [("", prompt)]
         # A chat request is looked up by the turn before its own; a background call, by the turn that it follows.

@@ -37,6 +37,11 @@ class Answer:
     first: bytes = b""  # what has been read of its body
     added_usage: bool = False  # whether it holds a usage chunk that only we asked for
 
+    @property
+    def busy(self) -> bool:
+        """Whether the backend is well, and only asks for fewer requests."""
+        return self.upstream.status == 503 and any(word in self.first.lower() for word in (b"busy", b"queue"))
+
 
 async def dispatch(gate: Gate, outgoing: Outgoing, notices: Notices) -> Answer:
     """The first answer that is not a replica's own failure, or the last failure when nothing is left to try."""
@@ -72,7 +77,7 @@ async def dispatch(gate: Gate, outgoing: Outgoing, notices: Notices) -> Answer:
             return answer
         give_up = min(give_up, time.monotonic() + OUTAGE_S)
         call.avoid.add(replica)
-        if status >= 500:
+        if status >= 500 and not answer.busy:
             failed[replica] = f"HTTP {status}"
         try:
             if not (pool.untried(call) or (time.monotonic() < give_up and await _will_pass(pool, answer))):
@@ -86,7 +91,7 @@ async def dispatch(gate: Gate, outgoing: Outgoing, notices: Notices) -> Answer:
 async def _will_pass(pool: Pool, answer: Answer) -> bool:
     """Whether an error means a short outage. "Busy" does not: it is for the client to hear, and to slow down."""
     replica, status, now = answer.replica, answer.upstream.status, time.monotonic()
-    if pool.stall_s is None or status not in UNAVAILABLE or b"busy" in answer.first.lower():
+    if pool.stall_s is None or status not in UNAVAILABLE or answer.busy:
         return False
     await pool.probe(replica)
     if not replica.alive:

@@ -87,9 +87,9 @@ class Proxy:
         self, request: web.BaseRequest, path: str, replicas: Sequence[Replica] = (), body: bytes | None = None
     ) -> web.StreamResponse:
         """A route that generates nothing: no queue, no trace and no limit on size."""
+        stored = _RESPONSE_ROUTE.search(request.path) if len(self._pool.replicas) > 1 and not replicas else None
         replicas = replicas or self._pool.usable() or self._pool.replicas
-        stored = _RESPONSE_ROUTE.search(request.path) if len(self._pool.replicas) > 1 else None
-        if stored and len(replicas) > 1:  # any replica may hold it; the one known to is asked first
+        if stored:  # any replica may hold it; the one known to is asked first
             replicas = sorted(self._pool.replicas, key=lambda each: each is not self._pool.responses.get(stored[1]))
             body = await self._uploads.read(request) or None
         streamed = body is None and request.body_exists

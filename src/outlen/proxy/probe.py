@@ -31,7 +31,6 @@ class Facts:
     resident: frozenset[str] | None = None  # the LLMs that are loaded
     resident_at: float = 0.0  # when that was asked
     remote: frozenset[str] = frozenset()  # LLMs that it only passes on to another machine
-    _lists_models: bool = False
     _listed_at: float = 0.0
     _router_slots: dict[str, int] = field(default_factory=dict)
 
@@ -44,13 +43,12 @@ class Facts:
         if "version" in await get("/api/version"):
             self.server, self._listed_at = "ollama", -_LIST_EVERY_S
             return
-        listing = await get("/v1/models")
-        cards = objects(listing.get("data"))
+        cards = objects((await get("/v1/models")).get("data"))
         server = _OWNERS.get(str(cards[0].get("owned_by")), "other") if cards else "other"
         props = await get("/props") if server in ("llama.cpp", "other") else {}
         router = props.get("role") == "router" or (server == "llama.cpp" and "status" in cards[0])
         self.server = "llama.cpp" if router else server
-        self.swaps, self._lists_models = router or server == "other", bool(listing)
+        self.swaps = router or server == "other"
         self.slots, self.max_loaded = _positive(props.get("total_slots")), _positive(props.get("max_instances"))
         self._router_slots.clear()
         if server == "other" and self.slots and not cards:
@@ -68,8 +66,9 @@ class Facts:
         elif self.server == "llama.cpp" and self.swaps:
             await self._refresh_router(get, asked)
         else:
-            # A server that wants a key may log each refusal. A 404 shows just as well that it is alive.
-            await get("/v1/models" if self._lists_models else "/api/version")
+            # Listing models makes LiteLLM log a missing key, and llama-cpp-python break off the answer that it is
+            # writing. A 404 shows just as well that an unknown server is alive.
+            await get("/api/version" if self.server == "other" else "/v1/models")
 
     async def _refresh_router(self, get: Get, asked: float) -> None:
         cards = objects((await get("/v1/models")).get("data"))

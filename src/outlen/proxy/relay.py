@@ -88,6 +88,8 @@ class Uploads:
     async def read(self, request: web.BaseRequest) -> bytes:
         """The whole body. Large ones count against the queue's limit while they come in, or a burst would pass it."""
         declared, body = request.content_length or 0, io.BytesIO()
+        if request.content.is_eof() and 0 < declared <= _SMALL_BYTES:  # it came with the headers
+            return request.content.read_nowait()
         self._check(declared, 0)
         invite_body(request)
         try:
