@@ -69,9 +69,7 @@ def test_a_frame_of_traces_reads_back_as_it_was(tmp_path):
         replace(plain[3], status="error", output_tokens=None, time=None),
     ]
     frame = outlen.read_traces(write_traces(tmp_path / "t.jsonl", traces))
-    back = select_traces(frame).traces
-    assert [replace(trace, extra=None) for trace in back] == [replace(trace, extra=None) for trace in traces]
-    assert back[2].extra == {"client": "web"}
+    assert select_traces(frame).traces == traces
     assert frame["output_tokens"].dtype == "Int64" and frame["time"].dt.hour[0] == 10
 
 

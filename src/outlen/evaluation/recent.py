@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 import numpy as np
 
 from outlen.evaluation.estimates import estimate
-from outlen.evaluation.metrics import RESAMPLES, Flags, Floats, Ints
+from outlen.evaluation.metrics import RESAMPLES, Flags, Floats, Ints, Metrics
 from outlen.evaluation.predictions import Predictions
 from outlen.evaluation.records import Estimates, Recent
-from outlen.evaluation.verdict import TAU_DROP, is_off
+from outlen.evaluation.verdict import LENGTH_FACTOR, TAU_DROP, is_off
 from outlen.traces.grouping import MIN_REQUESTS
 
 # In standard errors. Every moment is tried, so the usual 2 would raise an alarm on most steady traffic.
@@ -31,9 +31,10 @@ def recent_change(predictions: Predictions, family: Ints, seed: int = 0, resampl
         split = 0
         while step := change_point(signal[split:], may_begin[split:], family[rows[split:]]):
             split += step
-        if not split:
+        parts = np.split(rows, [split])
+        if not split or not _matters(*(predictions.metrics(part, probabilities=False) for part in parts)):
             continue
-        before, after = (estimate(predictions, part, family, seed, resamples)[0] for part in np.split(rows, [split]))
+        before, after = (estimate(predictions, part, family, seed, resamples)[0] for part in parts)
         if changes := _changes(before, after):
             since = datetime.fromtimestamp(math.floor(times[rows[split]]), UTC)
             return Recent(f"{since:%Y-%m-%dT%H:%M:%SZ}", after, before, changes)
@@ -78,6 +79,12 @@ def _fewest_rows(family: Ints) -> int:
     """How many of the first rows it takes to make one side of a change."""
     firsts = np.sort(np.unique(family, return_index=True)[1])
     return max(MIN_REQUESTS, firsts[_FEWEST_FAMILIES - 1] + 1) if len(firsts) >= _FEWEST_FAMILIES else len(family)
+
+
+def _matters(before: Metrics, after: Metrics) -> bool:
+    """Many rows make the smallest change a surprise, and intervals take seconds."""
+    is_level = 1 / LENGTH_FACTOR <= (after.length_ratio or 1) <= LENGTH_FACTOR
+    return not is_level or (before.tau or 0) - (after.tau or 0) > TAU_DROP
 
 
 def _changes(before: Estimates, after: Estimates) -> list[str]:
