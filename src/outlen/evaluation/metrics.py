@@ -91,12 +91,13 @@ def _pairs(predicted: ArrayLike, y: Floats, stratum: Ints, censored: ArrayLike |
     """For each stratum: concordant minus discordant pairs, pairs of known order, and pairs predicted apart."""
     # Each stratum gets its own range of ranks, above those before it, so that one pass counts them all.
     n = len(y)
-    by_length, by_prediction = (
-        stratum * n + np.unique(values, return_inverse=True)[1] for values in (-y, np.asarray(predicted, float))
-    )
-    order = np.argsort(by_length, kind="stable")
+    by_length = stratum * n + np.unique(-y, return_inverse=True)[1]
+    order = np.argsort(by_length)
     by_length, stratum, cut = by_length[order], stratum[order], _flags(censored, n)[order]
-    _, ranks, ties = np.unique(by_prediction[order], return_inverse=True, return_counts=True)
+    ranks = np.unique(np.asarray(predicted, float)[order], return_inverse=True)[1]
+    if stratum[-1]:
+        ranks = np.unique(stratum * n + ranks, return_inverse=True)[1]
+    ties = np.bincount(ranks)
     starts, ends = np.searchsorted(stratum, stratum), np.searchsorted(by_length, by_length)
     below, level = _count_in_prefix(ranks, ends)
     longer, below = ends - starts, below - starts  # for each row: longer answers, and those of them predicted shorter
