@@ -13,6 +13,8 @@ from outlen.evaluation.predictions import open_model, predict_alike, predict_tra
 from outlen.evaluation.recent import recent_change
 from outlen.traces.record import Trace
 from outlen.traces.select import select_traces
+from outlen.training.settings import TrainOptions
+from outlen.training.version import fit_version
 from outlen.zoo.manifest import Scales
 from support.evaluation import mark_trained, toy_traces, write_traces
 from support.toy import toy_version
@@ -106,3 +108,14 @@ def test_steady_traffic_a_recovery_and_a_sorted_replay_are_no_change(inverted):
     assert change(inverted, five_days(lambda tokens: 2 * tokens, origin="replay")) is None
     looping = Trace(prompt="again", output_tokens=400_000, time="2026-03-06T00:00:00Z")
     assert change(inverted, [*five_days(), looping]) is None
+
+
+def test_a_recurring_prompt_is_left_out_only_after_the_history_that_was_trained_on():
+    def chats(first):
+        history = ({"earlier_answers": 1, "previous_answer_chars": size} for size in range(first, 2000, 20))
+        return [Trace(prompt="continue", output_tokens=one["previous_answer_chars"] // 4, **one) for one in history]
+
+    model = fit_version(chats(100), TrainOptions(base=None, trials=0, held_out=0)).model()
+    found = predict_traces(model, chats(100) + chats(110))
+    assert found.traces == chats(110)
+    assert found.metrics().tau > 0.8  # so the model was given more than the prompt

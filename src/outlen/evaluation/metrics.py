@@ -5,7 +5,7 @@ A cut-off ("censored") answer is a lower bound. Each metric uses what that bound
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -210,10 +210,6 @@ def measure(
             balanced_accuracy=_mean(confusion.diagonal()[totals > 0] / totals[totals > 0]),
         )
     return found
-
-
-def score(actual: ArrayLike, expected: ArrayLike, **given: Any) -> dict[str, Any]:
-    return asdict(measure(actual, expected, in_tokens="p90" in given, **given))
 
 
 def tau_interval(

@@ -3,7 +3,7 @@
 The learner gives the order. The four outputs are calibrated on its out-of-fold values, as for outlen's own trees.
 """
 
-import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -23,9 +23,10 @@ from outlen.errors import OutlenError, UsageError
 from outlen.graph.builder import OPSETS, Graph
 from outlen.inference.model import Model, hashed
 from outlen.inference.verify import TOLERANCE, make_vectors
+from outlen.request.llm_names import public_name
 from outlen.traces.grouping import Census
 from outlen.traces.record import Trace, now, prompt_key
-from outlen.training import cautions, split
+from outlen.training import cautions, files, split
 from outlen.training.arrays import Floats, Ints
 from outlen.training.export import VARIANTS
 from outlen.training.heads import Heads, classes_of, fit_heads
@@ -101,6 +102,7 @@ def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOption
         default_variant=_VARIANT,
         variants={_VARIANT: variant},
         thresholds=(int(settings.thresholds[0]), int(settings.thresholds[1])),
+        source_llms=tuple(llm for llm, _ in Counter(public_name(t.model) for t in rows if t.model).most_common(100)),
         data=replace(data, train_rows=len(training), test_rows=len(testing)),
         training={"method": f"scikit-learn's {name}", "base": None, "seed": settings.seed},
         weaknesses=("It was fitted with cut-off answers taken as whole ones.",) * any(t.censored for t in training),
@@ -153,7 +155,8 @@ def _export(learner: _Learner, heads: Heads, manifest: Manifest, name: str) -> b
 
     g, outputs = Graph(), first.graph.output[-1].name
     heads.add_to(g, learner.add_to(g, g.op("Cast", outputs, to=onnx.TensorProto.FLOAT)))
-    model = onnx.load_from_string(g.finish(variant.inputs, variant.outputs, _essentials(manifest)))
+    metadata = files.metadata_of(manifest, variant) | {"feature_set": variant.feature_set}
+    model = onnx.load_from_string(g.finish(variant.inputs, variant.outputs, metadata))
     nodes = [*first.graph.node, *model.graph.node]
     del model.graph.node[:]
     model.graph.node.extend(nodes)
@@ -171,7 +174,3 @@ def _check(model: Model, learner: _Learner, heads: Heads, prompts: Sequence[str]
     if wrong > _MOST_TIES * len(prompts):
         raise OutlenError(f"{found} Try another learner.")
     return [f"{found} Its float32 breaks ties differently. The scores are those of the ONNX file."] * bool(wrong)
-
-
-def _essentials(manifest: Manifest) -> dict[str, str]:
-    return {"feature_set": manifest.variants[_VARIANT].feature_set, "thresholds": json.dumps(manifest.thresholds)}
