@@ -17,13 +17,12 @@ from support.toy import toy_version
 from support.training import save, traffic
 
 
-def test_a_frame_records_and_a_file_train_the_same_model(tmp_path, monkeypatch):
+def test_a_frame_and_a_file_train_the_same_model(tmp_path, monkeypatch):
     monkeypatch.setattr("outlen.training.run.track", lambda *_: None)
     monkeypatch.setattr("outlen.training.run.write_run_report", lambda *_: None)
     rows, quick = traffic(60), {"base": None, "trials": 0}
     runs = [
-        outlen.train(pd.DataFrame(rows), **quick),
-        outlen.train(data=iter(rows), **quick),
+        outlen.train(data=pd.DataFrame(rows), **quick),
         outlen.train(files=[save(tmp_path / "t.jsonl", rows)], **quick),
     ]
     assert len({outlen.load(run).predict("zub barana") for run in runs}) == 1

@@ -188,6 +188,8 @@ def test_bad_input_names_its_cause(X, y, cause):
 
 def test_the_example_notebook_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("outlen.training.run.track", lambda *_: None)  # slow, and tested with the command
+    monkeypatch.setattr("outlen.training.run.write_run_report", lambda *_: None)
     cells = json.loads((Path(__file__).parents[1] / "examples" / "train.ipynb").read_text())["cells"]
     names = {}
     for cell in cells:

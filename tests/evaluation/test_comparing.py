@@ -112,8 +112,10 @@ def test_steady_traffic_a_recovery_and_a_sorted_replay_are_no_change(inverted):
 
 def test_a_recurring_prompt_is_left_out_only_after_the_history_that_was_trained_on():
     def chats(first):
-        history = ({"earlier_answers": 1, "previous_answer_chars": size} for size in range(first, 2000, 20))
-        return [Trace(prompt="continue", output_tokens=one["previous_answer_chars"] // 4, **one) for one in history]
+        return [
+            Trace(prompt="continue", group=f"{size}", earlier_answers=1, previous_answer_chars=size, output_tokens=size)
+            for size in range(first, 2000, 20)
+        ]
 
     model = fit_version(chats(100), TrainOptions(base=None, trials=0, held_out=0)).model()
     found = predict_traces(model, chats(100) + chats(110))
