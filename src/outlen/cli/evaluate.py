@@ -40,10 +40,6 @@ def load_predictions(
     return _predict([model], files, domain, where, options, variant, zoo, keep_trained)[0]
 
 
-load_scored = load_predictions
-__all__ = ["print_blocks"]
-
-
 def _predict(
     models: list[str],
     files: list[Path] | None,

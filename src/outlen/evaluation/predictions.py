@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -53,10 +52,6 @@ class Predictions:
     manifest: Manifest | None
     subject: Subject
     notes: list[str]
-
-    @property
-    def about(self) -> dict[str, Any]:
-        return asdict(self.subject)
 
     def metrics(self, rows: Ints | slice = slice(None), *, probabilities: bool = True) -> Metrics:
         """Leaving out the metrics of the probabilities makes it a few times faster."""
