@@ -152,7 +152,7 @@ def test_a_first_publish_that_is_killed_is_not_taken_for_a_lost_index(cli, tmp_p
 def test_export_says_what_the_variant_is_worth(cli, tmp_path, own, warns):
     metrics = {"text": {"tau": 0.6}, "lexical19": {"tau": own}, "prompt_length": {"tau": 0.2}}
     result = cli("zoo", "export", toy_version(tmp_path / "run", metrics=metrics), "--out", tmp_path / "model.onnx")
-    assert ("prompt length" in result.err) is warns
+    assert ("Warning" in result.err) is warns
     assert own is None or all(f"{tau:.2f}" in result.out for tau in (own, 0.2, 0.6))
 
 
