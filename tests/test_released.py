@@ -11,6 +11,7 @@ def test_nothing_released_is_gone_or_newly_required(tmp_path):
     present = surface(tmp_path)
     required = {line for line in present | RELEASED if line.startswith("required ")}
     assert sorted(RELEASED - required - present) == []
-    callables = {line.split(" ", 1)[1].replace(" ", ".") for line in RELEASED if line.startswith("command ")}
-    callables |= {line.split()[1] for line in RELEASED if line.startswith("python ")}
-    assert sorted(line for line in required - RELEASED if line.split()[1] in callables) == []
+    commands = {line.split(" ", 1)[1].replace(" ", ".") for line in RELEASED if line.startswith("command ")}
+    functions = {line.split()[1] for line in RELEASED if line.startswith("python ")}
+    added = [line.split()[1:] for line in required - RELEASED]
+    assert [(name, what) for name, what in added if name in (commands if what[0] == "-" else functions)] == []
