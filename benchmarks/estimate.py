@@ -37,7 +37,7 @@ SETUPS = {  # replicas, slots, LLMs, clients, load on each slot of each LLM, and
     "2 replicas of 2 slots": (2, 2, 1, 1, 0.95, {}),
     "2 LLMs, 3 clients": (1, 1, 2, 3, 0.95, {}),
     "2 slots, no timings": (1, 2, 1, 1, 0.95, {"timings": False}),
-    "2 LLMs that swap": (1, 1, 2, 1, 0.3, {"swap_s": 0.3}),  # which the estimate cannot see
+    "2 LLMs that swap": (1, 1, 2, 1, 0.3, {"swap_s": 0.3}),
 }
 
 
@@ -96,8 +96,8 @@ async def ask(session, url, prompt, tokens, seconds, after=0.0, llm=0, client=0)
     body["options"], began = {"tokens": tokens, "seconds": seconds}, time.monotonic()
     async with session.post(f"{url}/api/chat", json=body, headers={"Authorization": f"Bearer key{client}"}) as reply:
         reply.raise_for_status()
-        await reply.read()
-    return time.monotonic() - began - seconds
+        load_s = (await reply.json()).get("load_duration", 0) / 1e9
+    return time.monotonic() - began - seconds - load_s
 
 
 def requests(seed, duration_s, servers, llms, clients, load, mean_s=0.25):

@@ -79,7 +79,26 @@ def test_llms_with_slots_of_their_own_are_told_from_llms_that_share():
     unreported = [*a.traces("recorded", model="a", queue_ms=None), *b.traces("recorded", model="b", queue_ms=None)]
     assert means(compared(unreported))[1] == pytest.approx(means(apart)[1], rel=0.01)
     shared = compared([replace(trace, model="ab"[n % 2]) for n, trace in enumerate(a.traces("serve"))])
+    assert shared.backend.loading_share == 0
     assert not shared.backend.slots_for_each_llm and means(shared) == truth(a)
+
+
+def swapping(order, shadow):
+    """Ten requests a minute, for two LLMs in turn. Each takes 2 s, and 3 s more after a change."""
+    traces, last = [], None
+    for minute in range(0, 600, 60):
+        now = minute + 1
+        for n in order:
+            service, last = 2 + 3 * (n % 2 != last), n % 2
+            traces.append(visit(minute + n / 10, now - minute - n / 10, service, shadow=shadow, model="ab"[last]))
+            now += service
+    return traces
+
+
+def test_arrival_order_is_charged_for_the_loads_that_it_would_make():
+    grouped, in_order = compared(swapping([0, 2, 4, 6, 8, 1, 3, 5, 7, 9], False)), compared(swapping(range(10), True))
+    assert grouped.verdict == "helps" and means(grouped)[1] == pytest.approx(means(in_order)[1], rel=0.01)
+    assert "The real gain should be larger: 5" in said(swapping([0, 2, 1, 3, 4, 5, 6, 7, 8, 9], True))
 
 
 def test_a_backends_bookkeeping_is_not_a_queue():

@@ -12,7 +12,8 @@ from outlen.proxy.learning import LearningStatus
 from outlen.proxy.predicting import Predicting
 from outlen.proxy.snapshot import Finished, Snapshot
 from outlen.proxy.status_page import HEADERS, render_status
-from outlen.simulation.observed import Accuracy, Comparison, accuracy, compare
+from outlen.simulation.observed import accuracy, compare
+from outlen.simulation.observed_records import Accuracy, Comparison
 from outlen.simulation.observed_visits import Visit, gather, label, llm_label
 
 PATHS = ("/outlen/", "/outlen")

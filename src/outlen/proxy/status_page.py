@@ -10,7 +10,8 @@ from outlen.proxy.learning import LearningStatus
 from outlen.proxy.snapshot import Snapshot
 from outlen.reporting import waits as words
 from outlen.reporting.pages import STYLE, render
-from outlen.simulation.observed import FEW, Accuracy, Comparison
+from outlen.simulation.observed import FEW
+from outlen.simulation.observed_records import Accuracy, Comparison
 from outlen.traces.record import now
 from outlen.traces.report import plural
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from outlen.common.table import Table, number, shorten
-from outlen.simulation.observed import FEW, Accuracy, Comparison, Group, LongWait, Waits
+from outlen.simulation.observed import FEW
+from outlen.simulation.observed_records import Accuracy, Comparison, Group, LongWait, Waits
 from outlen.traces.report import plural
 
 DAYS_SHOWN = 14
@@ -90,6 +91,11 @@ def verdict(own: Comparison) -> list[str]:
         )
     elif own.gained:
         lines.append(f"Who paid: no request {waited} noticeably longer.")
+    if not on and own.backend.loading_share > 0.05:
+        lines.append(
+            f"The real gain should be larger: {own.backend.loading_share:.0%} of the backend's work was changing "
+            "between LLMs, which outlen does less often, and the estimate leaves that out."
+        )
     if own.verdict == "helps" and not on:
         how = "leave out --shadow" if own.mode == "shadow" else "point clients at `outlen serve --backend URL`"
         lines.append(f"To switch on, {how}.")
@@ -112,10 +118,7 @@ def _cause(own: Comparison) -> str:
                 "of them is a front end for many people, have it name each in the request's `user` field."
             )
         case "little_to_gain":
-            return (
-                f"Even perfect predictions would give {best}: requests seldom wait together, or are too alike. "
-                "Only more capacity would shorten this wait."
-            )
+            return f"Even perfect predictions would give {best}: requests seldom wait together, or are too alike."
     return (
         f"The predictions do not fit this traffic: perfect ones would give {best}. "
         "`outlen serve --domain D --learn` fits a model to it as requests come in."
@@ -214,10 +217,14 @@ def limits(own: Comparison) -> list[str]:
     order = "in arrival order" if own.mode == "serve" else "with `serve`'s defaults"
     lines = [
         f"It replays the same arrivals{slots}, {order}, and each request takes as long as it did. It cannot see "
-        "another order's effect on the prompt cache, on loading LLMs, or on clients that wait before they send more."
+        "another order's effect on the prompt cache, or on clients that wait before they send more."
     ]
     if backend.inside_share is not None and backend.slots:
         lines.append("Nor can it see whether the backend could serve more at once than outlen sends it (--slots).")
+    if own.mode == "serve" and backend.loading_share:
+        lines.append("Arrival order is charged for its own changes between LLMs, at what a change was seen to cost.")
+    elif len(own.by_llm) > 1 and backend.slots and not (backend.slots_for_each_llm or backend.loading_share):
+        lines.append("It counts no cost for changing between LLMs. If there is one, outlen saves more.")
     if backend.waits_inferred:
         lines.append("The backend reports no waits, so they were worked out from when its answers came.")
     if backend.misfit_share > 0.1:

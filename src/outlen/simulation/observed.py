@@ -2,16 +2,26 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Literal, get_args
+from typing import get_args
 
 import numpy as np
 
 from outlen.common.classes import LABELS, THRESHOLDS
 from outlen.errors import OutlenError
 from outlen.evaluation.metrics import Floats, Ints, tau_or_none
-from outlen.simulation.observed_backend import Lane, busy_shares, find_lanes
+from outlen.simulation.observed_backend import Lane, Loads, busy_shares, find_lanes, find_loads
+from outlen.simulation.observed_records import (
+    Accuracy,
+    Backend,
+    Cause,
+    Comparison,
+    Group,
+    LongWait,
+    Times,
+    Verdict,
+    Waits,
+)
 from outlen.simulation.observed_replay import expected_seconds, gave_up, replay
 from outlen.simulation.observed_starts import whole_waits
 from outlen.simulation.observed_visits import (
@@ -35,96 +45,6 @@ WORST = 5
 ACCURACY_ROWS = 1000
 _LARGEST, _HARDEST_HIT = 8, 4  # of many clients or LLMs, these are listed
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-
-Verdict = Literal["helps", "trades", "nothing", "harms", "too_few"]
-"""`trades`: the mean wait is no shorter, but the rules on clients and priorities spare somebody."""
-Cause = Literal["no_queue", "queue_in_backend", "client_rules", "little_to_gain", "poor_predictions"]
-
-
-@dataclass(frozen=True)
-class Times:
-    mean_s: float
-    p50_s: float
-    p95_s: float
-    max_s: float
-
-
-@dataclass(frozen=True)
-class Group:
-    """Waits in both orders. In the mode `serve`, `outlen` was measured; otherwise `arrival_order` was."""
-
-    name: str
-    requests: int
-    outlen: Times
-    arrival_order: Times
-
-
-@dataclass(frozen=True)
-class LongWait:
-    time: str
-    client: str
-    llm: str
-    status: str
-    output_tokens: float | None
-    predicted_tokens: float | None
-    outlen_s: float
-    arrival_order_s: float
-
-
-@dataclass(frozen=True)
-class Accuracy:
-    """Of the latest predictor, on its newest answers."""
-
-    predictor: str
-    answers: int
-    tau: float | None
-    length_ratio: float | None  # actual over predicted tokens
-
-
-@dataclass(frozen=True)
-class Backend:
-    busy_share: float | None  # of the time
-    busiest_hour_share: float | None
-    waited_share: float  # of the requests
-    inside_share: float | None  # of all waiting, that which came after outlen had passed the request on
-    slots: int | None  # the usual number, over all replicas, when requests waited
-    slots_for_each_llm: bool
-    misfit_share: float  # of the time served, how much those slots do not explain
-    waits_inferred: bool  # mostly worked out from when answers ended, since the backend reports none
-
-
-@dataclass(frozen=True)
-class Comparison:
-    mode: Mode
-    first: str
-    last: str
-    verdict: Verdict
-    cause: Cause | None  # why it does not help
-    saved_s: float  # over all requests; negative is harm
-    mean_service_s: float
-    best_mean_wait_s: float | None  # with perfect predictions; worked out only where it does not help
-    gained: int  # requests
-    paid: int
-    most_paid_s: float
-    cancelled: int
-    gave_up: int  # of those, before their turn came
-    failed: int
-    all: Group
-    by_class: list[Group]
-    by_client: list[Group]
-    by_llm: list[Group]
-    by_day: list[Group]  # in UTC
-    worst: list[LongWait]
-    backend: Backend
-    accuracy: Accuracy | None
-
-
-@dataclass(frozen=True)
-class Waits:
-    comparisons: list[Comparison]  # one for each mode in the traces, the latest first
-    left_out: dict[str, int]  # replayed, untimed or refused
-    mode_inferred: bool  # some traces do not say whether --shadow was on
-    trained_on: bool  # the predictor has learnt from the recorded traces, which flatters it
 
 
 def waits_in_traces(traces: Iterable[Trace], model: str, zoo: str | None = None, variant: str | None = None) -> Waits:
@@ -164,24 +84,15 @@ def compare(visits: Visits, mode: Mode) -> Comparison:
     """`visits` is not empty."""
     wait = whole_waits(visits)
     service, lanes = visits["latency"] - wait, find_lanes(visits, wait)
-    other = replay(visits, wait, lanes, None if mode == "serve" else expected_seconds(visits, wait))
-    outlen, in_order = (wait, other) if mode == "serve" else (other, wait)
+    loads = find_loads(visits, wait, lanes)
+    if mode == "serve":
+        outlen, in_order = wait, replay(visits, wait, lanes, None, loads=loads)
+    else:
+        outlen, in_order = replay(visits, wait, lanes, expected_seconds(visits, wait)), wait
     waits = np.stack([outlen, in_order])
 
-    extra, matters = outlen - in_order, max(MATTERS * float((in_order + service).mean()), NOISE_S / 10)
-    verdict: Verdict = "helps" if -extra.mean() > matters else "harms" if extra.mean() > matters else "nothing"
-    backend = _backend(visits, wait, lanes)
-    best, cause = None, None
-    if verdict != "helps":
-        best = float(replay(visits, wait, lanes, service, by_client=False).mean())
-        cause = _cause(mode, backend, float(in_order.mean()), best, matters)
-        who, names = numbered(visits["client"] + "/" + visits["priority"])
-        if len(names) > 1 and cause in ("little_to_gain", "poor_predictions"):
-            unaided = replay(visits, wait, lanes, expected_seconds(visits, wait), by_client=False)
-            if _spares_somebody(who, outlen, np.stack([in_order, unaided]), matters):
-                verdict, cause = "trades", None
-            elif unaided.mean() + matters < min(outlen.mean(), in_order.mean() + 2 * matters):
-                cause = "client_rules"
+    extra, backend = outlen - in_order, _backend(visits, wait, lanes, loads)
+    verdict, cause, best = _judge(visits, mode, waits, lanes, backend)
     noticed = np.abs(extra) > np.maximum(MATTERS * (in_order + service), NOISE_S)
     classes = np.where(visits["status"] == "ok", np.searchsorted(THRESHOLDS, visits["tokens"], "right"), 3)
     classes[np.isnan(visits["tokens"]) & (classes < 3)] = 4
@@ -216,6 +127,27 @@ def compare(visits: Visits, mode: Mode) -> Comparison:
     )
 
 
+def _judge(
+    visits: Visits, mode: Mode, waits: Floats, lanes: Sequence[Lane], backend: Backend
+) -> tuple[Verdict, Cause | None, float | None]:
+    """Also the mean wait that perfect predictions would give, where outlen does not help."""
+    wait, (ours, in_order) = waits[int(mode != "serve")], waits.mean(axis=1).tolist()
+    service = visits["latency"] - wait
+    matters = max(MATTERS * (in_order + float(service.mean())), NOISE_S / 10)
+    if in_order - ours > matters:
+        return "helps", None, None
+    best = float(replay(visits, wait, lanes, service, by_client=False).mean())
+    cause = _cause(mode, backend, in_order, best, matters)
+    who, names = numbered(visits["client"] + "/" + visits["priority"])
+    if len(names) > 1 and cause in ("little_to_gain", "poor_predictions"):
+        unaided = replay(visits, wait, lanes, expected_seconds(visits, wait), by_client=False)
+        if _spares_somebody(who, waits[0], np.stack([waits[1], unaided]), matters):
+            return "trades", None, best
+        if unaided.mean() + matters < min(ours, in_order + 2 * matters):
+            cause = "client_rules"
+    return "harms" if ours - in_order > matters else "nothing", cause, best
+
+
 def _spares_somebody(who: Ints, ours: Floats, others: Floats, matters: float) -> bool:
     """Whether some client waits under half as long as in any other order, by more than a lucky request would."""
     least = np.min([np.bincount(who, waits) for waits in others], axis=0)
@@ -230,7 +162,7 @@ def _cause(mode: Mode, backend: Backend, in_order: float, best: float, matters: 
     return "little_to_gain" if in_order - best <= 2 * matters else "poor_predictions"
 
 
-def _backend(visits: Visits, wait: Floats, lanes: Sequence[Lane]) -> Backend:
+def _backend(visits: Visits, wait: Floats, lanes: Sequence[Lane], loads: Loads | None) -> Backend:
     slots, served = np.concatenate([lane.slots for lane in lanes]), float((visits["latency"] - wait).sum())
     inside = np.maximum(wait - visits["held"], 0)
     known = ~np.isnan(inside)
@@ -241,6 +173,7 @@ def _backend(visits: Visits, wait: Floats, lanes: Sequence[Lane]) -> Backend:
         slots=int(np.bincount(slots[slots > 0]).argmax()) if slots.any() else None,
         slots_for_each_llm=len(lanes) > 1,
         misfit_share=sum(lane.misfit_s for lane in lanes) / served if served else 0.0,
+        loading_share=float(loads.seen.sum()) / served if loads else 0.0,
         waits_inferred=bool(np.isnan(visits["wait"]).mean() > 0.5),
     )
 

@@ -4,6 +4,7 @@ This is read from the times and not from the `slots` of a trace, since older tra
 and a backend may have fewer slots than `serve` was told.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,14 @@ class Lane:
     moments: Floats
     stalled: Floats  # by each moment, the seconds in which requests waited and none was served
     misfit_s: float  # slot-seconds that contradict `slots`: spare while a request waited, or used beyond them
+
+
+@dataclass(frozen=True)
+class Loads:
+    """The seconds that each request spends loading its LLM."""
+
+    seen: Floats
+    in_order: Floats  # in arrival order
 
 
 def find_lanes(visits: Visits, wait: Floats) -> list[Lane]:
@@ -56,6 +65,36 @@ def _lane(rows: Ints, arrived: Floats, started: Floats, ended: Floats) -> Lane:
     queued = np.bincount(spells, started - arrived > NOISE_S) > 0
     stalled = np.append(0.0, np.cumsum(seconds * (waited_on & (running == 0)))[:-1])
     return Lane(rows, (low * queued)[spells], moments, stalled, misfit)
+
+
+def find_loads(visits: Visits, wait: Floats, lanes: Sequence[Lane]) -> Loads | None:
+    """On one slot that LLMs share: whether a request takes clearly longer when it follows another LLM's."""
+    llms, service = by_llm(visits), visits["latency"] - wait
+    if len(lanes) > 1 or len(llms) == 1 or lanes[0].slots.max() != 1:
+        return None
+    ran, cost = np.flatnonzero((service > NOISE_S) & (visits["status"] != "error")), np.zeros(len(visits))
+
+    def changes(order: Ints) -> Floats:
+        changed = np.zeros(len(visits))
+        changed[order[1:]] = visits["llm"][order[1:]] != visits["llm"][order[:-1]]
+        return changed
+
+    seen = changes(ran[np.argsort((visits["arrived"] + wait)[ran], kind="stable")])
+    for rows in llms:
+        own = rows[(visits["status"][rows] == "ok") & (visits["tokens"][rows] >= 0)]
+        cost[rows] = _effect(seen[own], visits["tokens"][own], service[own])
+    return Loads(np.minimum(cost * seen, service), cost * changes(ran)) if cost.any() else None
+
+
+def _effect(changed: Floats, tokens: Floats, service: Floats) -> float:
+    """The seconds that a change adds, by least squares, or 0 unless that is three standard errors."""
+    if min(changed.sum(), len(changed) - changed.sum()) < 3:
+        return 0.0
+    terms = np.c_[changed, tokens, np.ones(len(changed))]
+    inverse = np.linalg.pinv(terms)
+    weights = inverse @ service
+    error = np.std(service - terms @ weights, ddof=3) * np.linalg.norm(inverse[0])
+    return float(weights[0]) if weights[0] > max(3 * error, NOISE_S) else 0.0
 
 
 def busy_shares(started: Floats, ended: Floats) -> tuple[float | None, float | None]:

@@ -1,23 +1,32 @@
 """What the same requests would have waited in another order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from outlen.evaluation.metrics import Flags, Floats
 from outlen.scheduling.policy import ARRIVAL_ORDER, Priority
 from outlen.simulation import queueing
-from outlen.simulation.observed_backend import Lane
+from outlen.simulation.observed_backend import Lane, Loads
 from outlen.simulation.observed_visits import NOISE_S, Visits, numbered
 
 _PRIORITIES = dict(Priority.__members__)
 
 
 def replay(
-    visits: Visits, wait: Floats, lanes: Sequence[Lane], expected: Floats | None, *, by_client: bool = True
+    visits: Visits,
+    wait: Floats,
+    lanes: Sequence[Lane],
+    expected: Floats | None,
+    *,
+    by_client: bool = True,
+    loads: Loads | None = None,
 ) -> Floats:
     """Each request's wait in arrival order, or given the seconds `expected` of each, under `serve`'s defaults."""
     result, service = wait.copy(), visits["latency"] - wait
+    if loads:  # the further loads can make a queue where there was none
+        service, lanes = service - loads.seen + loads.in_order, [replace(lanes[0], slots=np.ones_like(lanes[0].slots))]
     for lane in lanes:
         # An outage holds up any order alike, so the replay runs on a clock that stands still during one.
         clock = np.maximum.accumulate(lane.moments - lane.stalled)
