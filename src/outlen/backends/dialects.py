@@ -151,7 +151,8 @@ def _responses(tally: Tally, event: Event) -> None:
         tally.finish("tool_calls" if any(item.get("type") == "function_call" for item in items) else "stop")
     usage = _object(response.get("usage"))
     tally.count(usage.get("output_tokens"), "usage.output_tokens")
-    tally.prompt(usage.get("input_tokens"), _object(usage.get("input_tokens_details")).get("cached_tokens"))
+    # The field is required, so Ollama says 0 whatever it had cached.
+    tally.prompt(usage.get("input_tokens"), _object(usage.get("input_tokens_details")).get("cached_tokens") or None)
 
 
 def _anthropic(tally: Tally, event: Event) -> None:

@@ -154,10 +154,12 @@ async def relay(
         except (aiohttp.ClientError, OSError):
             broken = True
             break
-        if watch:
-            watch(chunk)
-        if wanted := hider.feed(chunk) if hider else chunk:
-            await response.write(wanted)
+        try:
+            if wanted := hider.feed(chunk) if hider else chunk:
+                await response.write(wanted)
+        finally:
+            if watch:  # afterwards, so that parsing does not delay the chunk
+                watch(chunk)
     if hider and (rest := hider.close()):
         await response.write(rest)
     if broken and request.transport:
