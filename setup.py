@@ -21,13 +21,13 @@ class BuildWithBundledFiles(build_py):
             shutil.copytree(folder, bundled / folder, ignore=shutil.ignore_patterns(".*"))
 
 
-def optional(module: str, header: str) -> Extension:
-    """Without a compiler, outlen computes features in Python and predicts on ONNX Runtime."""
+def optional(module: str, *headers: str) -> Extension:
+    """Without a compiler, outlen does the same in Python, and predicts on ONNX Runtime."""
     return Extension(
         module,
         sources=[f"src/{module.replace('.', '/')}.c"],
         include_dirs=["features"],
-        depends=[f"features/{header}"],
+        depends=[f"features/{header}" for header in headers],
         libraries=["m"] if os.name == "posix" else [],
         extra_compile_args=["-O3", "-fno-math-errno"] if os.name == "posix" else [],
         optional=True,
@@ -39,5 +39,6 @@ setup(
     ext_modules=[
         optional("outlen.features._kernel", "outlen_lexical19.h"),
         optional("outlen.inference._native", "outlen.h"),
+        optional("outlen.request._tally"),
     ],
 )

@@ -8,7 +8,8 @@
  *
  * C99 or C++11, with -lm. Nothing is allocated and no state is kept, so any number of threads may share a model. A
  * prediction takes under 48 KiB of stack. src/outlen/inference/reference.py computes the same in NumPy, and
- * weights.py beside it describes the file. Names that start with ol_ are internal.
+ * weights.py beside it describes the file. Define OUTLEN_NO_SIMD to leave out the AVX2 path.
+ * Names that start with ol_ are internal.
  */
 #ifndef OUTLEN_H
 #define OUTLEN_H
@@ -17,6 +18,11 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
+
+#if defined(__GNUC__) && defined(__x86_64__) && !defined(_MSC_VER) && !defined(OUTLEN_NO_SIMD)
+#include <immintrin.h>
+#define OL_AVX2 __attribute__((target("avx2,fma,bmi,bmi2")))
+#endif
 
 /* UTF-8. It needs no terminator, may hold any bytes, and may be NULL when size is 0. */
 typedef struct {
@@ -125,6 +131,7 @@ typedef struct {
 } ol_reader;
 
 struct outlen_model {
+    uint32_t wide; /* whether this processor has AVX2 */
     uint32_t texts, counts, raws, features, tree_count, hidden, llms, thinkers;
     const int16_t *codes;
     ol_reader readers[OL_MOST_TEXTS];
@@ -136,6 +143,7 @@ struct outlen_model {
     const double *label_weights, *thresholds, *odds_power, *thinking, *llm_scales;
     const char *llm_keys, *thinker_keys;
     float empty[OL_MOST_FEATURES]; /* the raw features of empty texts, which most requests have */
+    uint16_t copied[OL_MOST_FEATURES], mixed[OL_MOST_FEATURES], mixed_count; /* most features just copy a raw one */
 };
 
 typedef struct {
@@ -241,7 +249,14 @@ static inline int ol_load_mixing(ol_cursor *c, outlen_model *m) {
     m->entries = ol_entries(c, 1, m->raws + 1);
     m->ends = ol_indices(c, OL_ANY, c->columns + 1), m->features = c->columns / 2;
     for (uint32_t i = 1; i < c->columns; i++) c->failed |= m->ends[i] < m->ends[i - 1];
-    return !c->failed && m->raws <= OL_MOST_FEATURES && m->features <= OL_MOST_FEATURES;
+    if (c->failed || m->raws > OL_MOST_FEATURES || m->features > OL_MOST_FEATURES) return 0;
+    for (uint32_t f = 0, first = 0; f < m->features; first = m->ends[2 * f + 1], f++) {
+        const int alone = m->ends[2 * f] == first + 1 && m->ends[2 * f + 1] == first + 1;
+        const int copies = alone && m->entries[first].weight == 1;
+        m->copied[f] = (uint16_t)(copies ? m->entries[first].index : m->raws);
+        if (!copies) m->mixed[m->mixed_count++] = (uint16_t)f;
+    }
+    return 1;
 }
 
 /* A leaf is its own left child, and tests a feature past the last, which is below every number. */
@@ -293,6 +308,9 @@ static inline const char *ol_load_arrays(outlen_model *m, const unsigned char *a
     m->thinks = ol_indices(&c, OL_ANY, 2), m->thinkers = c.columns;
     m->thinker_keys = ol_strings(&c, m->thinkers);
     if (c.failed || c.left || m->hidden > OL_MOST_HIDDEN) return "its calibration is damaged";
+#ifdef OL_AVX2
+    m->wide = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+#endif
     ol_read_empty(m);
     return NULL;
 }
@@ -320,7 +338,7 @@ typedef struct {
 typedef struct {
     size_t tokens, marked;
     uint64_t keys[OL_MOST_TOKENS];
-    int8_t weights[OL_MOST_TOKENS][2 * OL_VIEWS]; /* of each token, and of its pair with the one before */
+    int8_t weights[2][OL_MOST_TOKENS][OL_VIEWS];  /* of each token, and of its pair with the one before */
     uint16_t meanings[OL_MOST_TOKENS][2];         /* likewise, but two places late */
     uint16_t marks[OL_MOST_TOKENS];               /* the few tokens that have a meaning */
 } ol_terms;
@@ -401,8 +419,8 @@ static inline void ol_find_terms(const int16_t *codes, const ol_reader *reader, 
     for (size_t t = 0; t < tokens; t++) {
         uint16_t *meanings = found->meanings[t + 2];
         const uint64_t key = keys[t], pair = before[t] * OL_PAIR_FACTOR + key;
-        ol_fetch(r.terms + slots[t][0], key, found->weights[t], meanings);
-        ol_fetch(r.terms + slots[t][1], pair, found->weights[t] + OL_VIEWS, meanings + 1);
+        ol_fetch(r.terms + slots[t][0], key, found->weights[0][t], meanings);
+        ol_fetch(r.terms + slots[t][1], pair, found->weights[1][t], meanings + 1);
     }
     for (size_t t = 0; t < tokens; t++) {
         found->marks[marked] = (uint16_t)t, marked += (found->meanings[t + 2][0] | found->meanings[t + 2][1]) != 0;
@@ -450,20 +468,52 @@ static inline void ol_add_marks(const ol_reader *r, size_t meaning, float factor
 
 static inline float ol_asinh(float x) { return x > 0 ? logf(x + sqrtf(x * x + 1)) : x < 0 ? asinhf(x) : 0; }
 
-static inline void ol_read(const int16_t *codes, const ol_reader *r, ol_source text, float *raw) {
+#ifdef OL_AVX2
+/* The first sums of `ol_read`, eight tokens at a time. It returns how many tokens it took. */
+OL_AVX2 static inline size_t ol_sum_words(const ol_terms *found, const float *const attention[OL_VIEWS], ol_four *words,
+                                          ol_four *total) {
+    __m256 sums[2 * OL_VIEWS];
+    size_t t = 0;
+    for (int v = 0; v < 2 * OL_VIEWS; v++) sums[v] = _mm256_setzero_ps();
+    for (; t + 8 <= found->tokens; t += 8) {
+        const __m256i own = _mm256_loadu_si256((const __m256i *)(const void *)found->weights[0][t]);
+        const __m256i pair = _mm256_loadu_si256((const __m256i *)(const void *)found->weights[1][t]);
+        for (int v = 0; v < OL_VIEWS; v++) {
+            const __m256 share = _mm256_loadu_ps(attention[v] + t);
+            const __m256i weight = _mm256_add_epi32(_mm256_srai_epi32(_mm256_slli_epi32(own, 24 - 8 * v), 24),
+                                                    _mm256_srai_epi32(_mm256_slli_epi32(pair, 24 - 8 * v), 24));
+            sums[v] = _mm256_fmadd_ps(share, _mm256_cvtepi32_ps(weight), sums[v]);
+            sums[OL_VIEWS + v] = _mm256_add_ps(sums[OL_VIEWS + v], share);
+        }
+    }
+    for (int half = 0; half < 2; half++) {
+        const __m256 *of = sums + half * OL_VIEWS;
+        const __m256 both = _mm256_hadd_ps(_mm256_hadd_ps(of[0], of[1]), _mm256_hadd_ps(of[2], of[3]));
+        const __m128 four = _mm_add_ps(_mm256_castps256_ps128(both), _mm256_extractf128_ps(both, 1));
+        _mm_storeu_ps((half ? total : words)->of, four);
+    }
+    return t;
+}
+#endif
+
+static inline void ol_read(const outlen_model *m, const ol_reader *r, ol_source text, float *raw) {
     const ol_four zero = {{0}};
     const float *attention[OL_VIEWS];
     ol_four words = zero, total = zero;
     ol_four sums[2 * OL_MOST_MARKS + 1], *timed = sums + r->marks; /* plain, times the number just before, the size */
     ol_terms found;
+    size_t done = 0;
     float tokens;
 
-    ol_find_terms(codes, r, text, &found);
+    ol_find_terms(m->codes, r, text, &found);
     ol_attend(r, &found, attention);
-    for (size_t t = 0; t < found.tokens; t++) {
+#ifdef OL_AVX2
+    if (m->wide) done = ol_sum_words(&found, attention, &words, &total);
+#endif
+    for (size_t t = done; t < found.tokens; t++) {
         const ol_four share = ol_share(attention, t);
         for (size_t v = 0; v < OL_VIEWS; v++) {
-            words.of[v] += share.of[v] * (float)(found.weights[t][v] + found.weights[t][OL_VIEWS + v]);
+            words.of[v] += share.of[v] * (float)(found.weights[0][t][v] + found.weights[1][t][v]);
             total.of[v] += share.of[v];
         }
     }
@@ -489,7 +539,7 @@ static inline void ol_read(const int16_t *codes, const ol_reader *r, ol_source t
     }
     for (size_t i = 0; i < r->cues; i++) {
         float cue = 0;
-        for (size_t v = 0; v < OL_VIEWS; v++) cue += r->cue_views[i * OL_VIEWS + v] * sums[r->marks - r->cues + i].of[v];
+        for (size_t v = 0; v < OL_VIEWS; v++) cue += r->cue_views[i * OL_VIEWS + v] * (timed - r->cues)[i].of[v];
         *raw++ = cue < 1 ? cue : 1;
     }
 }
@@ -499,23 +549,26 @@ static inline size_t ol_width(const ol_reader *r) { return OL_VIEWS + r->counts 
 static inline void ol_read_empty(outlen_model *m) {
     const ol_source nothing = {NULL, 0, 0};
     for (size_t i = 0, at = 0; i < m->texts; at += ol_width(&m->readers[i++])) {
-        ol_read(m->codes, &m->readers[i], nothing, m->empty + at);
+        ol_read(m, &m->readers[i], nothing, m->empty + at);
     }
 }
 
 /* Each feature is a sum of raw ones, times another sum that is held between 0 and 1, if it has such a gate. */
 static inline void ol_features(const outlen_model *m, const ol_source *texts, const float *counts, float *features) {
     float raw[OL_MOST_FEATURES + 1];
-    size_t at = 0, next = 0;
+    size_t at = 0;
     for (size_t i = 0; i < m->texts; at += ol_width(&m->readers[i++])) {
-        if (texts[i].size) ol_read(m->codes, &m->readers[i], texts[i], raw + at);
+        if (texts[i].size) ol_read(m, &m->readers[i], texts[i], raw + at);
         else memcpy(raw + at, m->empty + at, ol_width(&m->readers[i]) * sizeof(float));
     }
     for (size_t i = 0; i < m->counts; i++) {
         raw[at + i] = ol_asinh(counts[i]), raw[at + m->counts + i] = counts[i] < 1 ? counts[i] : 1;
     }
     raw[m->raws] = 1;
-    for (size_t f = 0; f < m->features; f++) {
+    for (size_t f = 0; f < m->features; f++) features[f] = raw[m->copied[f]];
+    for (size_t i = 0; i < m->mixed_count; i++) {
+        const size_t f = m->mixed[i];
+        size_t next = f ? m->ends[2 * f - 1] : 0;
         float value = 0, gate = 0;
         for (; next < m->ends[2 * f]; next++) value += m->entries[next].weight * raw[m->entries[next].index];
         if (next < m->ends[2 * f + 1]) {
@@ -533,7 +586,8 @@ static inline uint32_t ol_step(const ol_node *nodes, uint32_t at, const float *f
 }
 
 /* Several trees at a time, since each step waits for the one before it. A step from a leaf goes nowhere. */
-static inline void ol_add_trees(const outlen_model *m, const float *features, float raw[OL_TARGETS]) {
+static inline ol_four ol_add_trees(const outlen_model *m, const float *features, ol_four raw) {
+    static const ol_four units[OL_TARGETS] = {{{1, 0, 0, 0}}, {{0, 1, 0, 0}}, {{0, 0, 1, 0}}, {{0, 0, 0, 1}}};
     enum { LANES = 8 };
     for (size_t first = 0; first < m->tree_count; first += LANES) {
         const ol_tree *trees = m->trees + first;
@@ -546,8 +600,9 @@ static inline void ol_add_trees(const outlen_model *m, const float *features, fl
         while (depth--) {
             for (size_t i = 0; i < LANES; i++) at[i] = ol_step(m->nodes, at[i], features);
         }
-        for (size_t i = 0; i < count; i++) raw[trees[i].target] += m->nodes[at[i]].value;
+        for (size_t i = 0; i < count; i++) raw = ol_plus(raw, m->nodes[at[i]].value, units[trees[i].target]);
     }
+    return raw;
 }
 
 static inline int ol_label(const outlen_model *m, const double *chances) {
@@ -561,15 +616,21 @@ static inline int ol_label(const outlen_model *m, const double *chances) {
 /* `features` has room for one more than the model's. */
 static inline outlen_prediction ol_score(const outlen_model *m, float *features) {
     outlen_prediction said;
-    float raw[OL_TARGETS] = {0}, out[5] = {0}, chances[3], top, sum = 0;
+    ol_four raw = {{0}}, other = {{0}}, rows[2]; /* two sums, since each addition waits for the one before it */
+    float out[5] = {0}, chances[3], top, sum = 0;
     features[m->features] = -HUGE_VALF;
-    for (size_t f = 0; f < m->features; f++) {
-        for (size_t i = 0; i < OL_TARGETS; i++) raw[i] += features[f] * m->linear[f * OL_TARGETS + i];
+    for (size_t f = 0; f + 1 < m->features; f += 2) {
+        memcpy(rows, m->linear + f * OL_TARGETS, sizeof rows);
+        raw = ol_plus(raw, features[f], rows[0]), other = ol_plus(other, features[f + 1], rows[1]);
     }
-    ol_add_trees(m, features, raw);
+    if (m->features % 2) {
+        memcpy(rows, m->linear + (m->features - 1) * OL_TARGETS, sizeof *rows);
+        raw = ol_plus(raw, features[m->features - 1], rows[0]);
+    }
+    raw = ol_add_trees(m, features, ol_plus(raw, 1, other));
     for (size_t h = 0; h < m->hidden; h++) {
         float hidden = m->offset[h];
-        for (size_t i = 0; i < OL_TARGETS; i++) hidden += raw[i] * m->into[h * OL_TARGETS + i];
+        for (size_t i = 0; i < OL_TARGETS; i++) hidden += raw.of[i] * m->into[h * OL_TARGETS + i];
         hidden = hidden > 0 ? hidden : 0;
         for (size_t i = 0; i < 5; i++) out[i] += hidden * m->heads[h * 5 + i];
     }
@@ -656,7 +717,8 @@ static inline void ol_llm_key(outlen_text name, char key[OL_MOST_NAME + 1]) {
     for (at = end = lower; *end; end++) at = *end == '/' || (is_path && *end == '\\') ? end + 1 : at;
     while (*at) {
         if (!ol_is_alnum(*at) && !(*at & 0x80)) at++;
-        else if ((end = ol_quantisation(at)) || (end = ol_word(at, "instruct it chat hf latest meta gguf mlx"))) at = end;
+        else if ((end = ol_quantisation(at))) at = end;
+        else if ((end = ol_word(at, "instruct it chat hf latest meta gguf mlx"))) at = end;
         else while (ol_is_alnum(*at) || *at & 0x80) *out++ = *at++;
     }
     if (out == key) memcpy(key, given, size), out += size;
@@ -696,11 +758,27 @@ static inline outlen_request outlen_prompt(const char *utf8, size_t size) {
     return request;
 }
 
-static inline outlen_prediction ol_predict(const outlen_model *m, const ol_source *texts, const float *counts,
-                                           ol_adjustment by) {
+static inline outlen_prediction ol_plain(const outlen_model *m, const ol_source *texts, const float *counts) {
     float features[OL_MOST_FEATURES + 1];
     ol_features(m, texts, counts, features);
-    return ol_adjusted(m, ol_score(m, features), by);
+    return ol_score(m, features);
+}
+
+#ifdef OL_AVX2
+/* The same code, compiled again for newer processors. */
+OL_AVX2 __attribute__((flatten)) static inline outlen_prediction ol_plain_wide(const outlen_model *m,
+                                                                               const ol_source *texts,
+                                                                               const float *counts) {
+    return ol_plain(m, texts, counts);
+}
+#endif
+
+static inline outlen_prediction ol_predict(const outlen_model *m, const ol_source *texts, const float *counts,
+                                           ol_adjustment by) {
+#ifdef OL_AVX2
+    if (m->wide) return ol_adjusted(m, ol_plain_wide(m, texts, counts), by);
+#endif
+    return ol_adjusted(m, ol_plain(m, texts, counts), by);
 }
 
 static inline outlen_prediction outlen_predict(const outlen_model *m, const outlen_request *request) {

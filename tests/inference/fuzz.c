@@ -6,6 +6,7 @@
 #include "outlen.h"
 
 static uint64_t state;
+static long differences;
 
 static size_t below(size_t end) {
     state = state * 6364136223846793005u + 1442695040888963407u;
@@ -28,7 +29,7 @@ static outlen_text any_text(void) {
     return text;
 }
 
-static outlen_prediction predict_anything(const outlen_model *model) {
+static void predict_anything(const outlen_model *model, int sound) {
     outlen_request request = outlen_prompt(NULL, 0);
     outlen_text *texts[] = {&request.prompt, &request.system, &request.tools, &request.last_tools, &request.llm};
     outlen_prediction said;
@@ -36,18 +37,23 @@ static outlen_prediction predict_anything(const outlen_model *model) {
     for (size_t i = 0; i < OUTLEN_COUNTS; i++) request.counts[i] = (float)(below(2) * below((size_t)1 << below(31)));
     request.thinking = (int)below(3) - 1;
     said = outlen_predict(model, &request);
+    if (sound) { /* the portable path gives the same, unless rounding crosses a tree's threshold */
+        outlen_model portable = *model;
+        portable.wide = 0;
+        differences += fabs(outlen_predict(&portable, &request).expected_tokens / said.expected_tokens - 1) > 1e-4;
+        if (!(said.expected_tokens > 0 && said.expected_tokens <= said.p90_tokens)) abort();
+    }
     for (size_t i = 0; i < 5; i++) free((void *)(uintptr_t)texts[i]->data);
     if (said.label < 0 || said.label > 2) abort();
-    return said;
 }
 
 /* Nearly all of the file is tables of words, so most of the damage is aimed at what the model points to. */
 static size_t any_place(const outlen_model *m, const unsigned char *file, size_t size) {
     const ol_reader *r = &m->readers[below(m->texts)];
     const void *arrays[] = {m->codes, m->ends, m->thinks, m->entries, m->trees, m->nodes, m->linear, m->into, m->offset,
-                            m->heads, m->label_weights, m->llm_scales, m->llm_keys, m->thinker_keys, r->picks, r->pilots,
-                            r->strengths, r->moved, r->terms, r->entries, r->numbers, r->base, r->curves, r->ceilings,
-                            r->cue_views};
+                            m->heads, m->label_weights, m->llm_scales, m->llm_keys, m->thinker_keys, r->picks,
+                            r->pilots, r->strengths, r->moved, r->terms, r->entries, r->numbers, r->base, r->curves,
+                            r->ceilings, r->cue_views};
     const size_t start = (size_t)((const unsigned char *)arrays[below(sizeof arrays / sizeof *arrays)] - file);
     const size_t place = below(8) ? start - 24 + below(below(2) ? 48 : 600) : below(size);
     return place + 4 <= size ? place : size - 4;
@@ -85,8 +91,7 @@ int main(int argc, char **argv) {
     for (long round = 0; round < atol(argv[2]); round++) {
         const size_t kept = below(10) ? size : below(size);
         unsigned char *copy = (unsigned char *)memcpy(malloc(kept + !kept), file, kept);
-        const outlen_prediction sound = predict_anything(&whole);
-        if (!(sound.expected_tokens > 0 && sound.expected_tokens <= sound.p90_tokens)) abort();
+        predict_anything(&whole, 1);
         for (size_t n = kept < size ? 0 : 1 + below(3); n; n--) {
             damage(copy + (any_place(&whole, file, size) & ~(size_t)(below(4) ? 3 : 0)));
         }
@@ -94,12 +99,12 @@ int main(int argc, char **argv) {
         if (round % 20 == 0 && !outlen_load(&model, copy, kept) && (kept < size || memcmp(copy, file, size))) abort();
         if (kept >= 16 && !ol_load_arrays(&model, copy + 16, kept - 16)) {
             if (kept < size) abort();
-            for (int i = 0; i < 3; i++) predict_anything(&model);
+            for (int i = 0; i < 3; i++) predict_anything(&model, 0);
             accepted++;
         }
         free(copy);
     }
     free(file);
     printf("%ld\n", accepted);
-    return 0;
+    return differences > 1 + atol(argv[2]) / 500;
 }

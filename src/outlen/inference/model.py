@@ -15,9 +15,9 @@ from outlen.inference.onnx_engine import OnnxEngine, onnx_session
 from outlen.inference.prediction import OUTPUTS, Prediction
 from outlen.inference.weights import decode
 from outlen.request.llm_names import llm_key
-from outlen.request.parser import as_request
 from outlen.request.record import Request
-from outlen.request.shape import Shape, shape_of
+from outlen.request.shape import Shape
+from outlen.request.shortcut import shape_from
 from outlen.traces.grouping import request_key
 from outlen.traces.record import prompt_key
 from outlen.zoo.feature_sets import READERS, Readable, utf8_window
@@ -92,7 +92,7 @@ class Model:
             factor, added = self._usual
             return self._run(request, factor, added, max_tokens)
         if not isinstance(request, (str, bytes)):
-            request = request if isinstance(request, Shape) else shape_of(as_request(request))
+            request = request if isinstance(request, Shape) else shape_from(request)
             max_tokens = request.max_tokens if max_tokens is None else max_tokens
             thinking = request.wants_thinking if thinking is None else thinking
             llm = request.llm if llm is None else llm
@@ -142,7 +142,7 @@ class Model:
                 + (f"Use its {' or '.join(others)} variant." if others else "Use a newer version, or train it again.")
             )
         if not isinstance(request, str | bytes | Shape):
-            request = shape_of(as_request(request))
+            request = shape_from(request)
         said = self.predict(request, max_tokens=max_tokens, llm=llm, thinking=thinking)
         feed = READERS[self._spec.feature_set].feed(request, self._spec.window)
         return explain(decode(self.read(self._spec.weights)), feed, said)

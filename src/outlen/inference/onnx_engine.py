@@ -2,9 +2,9 @@
 
 import struct
 import threading
+from typing import TYPE_CHECKING
 
 import numpy as np
-import onnxruntime
 
 from outlen.common.classes import LABELS, Thresholds
 from outlen.errors import OutlenError
@@ -12,10 +12,15 @@ from outlen.inference.prediction import OUTPUTS, Prediction, adjusted
 from outlen.zoo.feature_sets import READERS, Readable
 from outlen.zoo.manifest import Variant
 
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
 _ROW_OF_OUTPUTS = struct.Struct("=q5f")
 
 
-def onnx_session(graph: bytes, what: str, *, fixed_shapes: bool = False) -> onnxruntime.InferenceSession:
+def onnx_session(graph: bytes, what: str, *, fixed_shapes: bool = False) -> "InferenceSession":
+    import onnxruntime  # slow to import, and the native engine does without it
+
     options = onnxruntime.SessionOptions()
     # A prediction takes less time than waking a thread pool.
     options.intra_op_num_threads = options.inter_op_num_threads = 1
@@ -31,7 +36,7 @@ def onnx_session(graph: bytes, what: str, *, fixed_shapes: bool = False) -> onnx
 class _Bound(threading.local):
     """Each thread's own outputs. Making new arrays would be up to a third of the time."""
 
-    def __init__(self, session: onnxruntime.InferenceSession) -> None:
+    def __init__(self, session: "InferenceSession") -> None:
         binding, outputs = session.io_binding(), np.zeros(_ROW_OF_OUTPUTS.size, np.uint8)
         layout = ((np.int64, (1,), 0), (np.float32, (1, 3), 8), (np.float32, (1,), 20), (np.float32, (1,), 24))
         for name, (dtype, shape, offset) in zip(OUTPUTS, layout, strict=True):

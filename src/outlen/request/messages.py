@@ -16,6 +16,7 @@ _SYNONYMS = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "ipython", "function_response", "tool_response"), "tool"),
 }
+_decode = msgspec.json.Decoder().decode
 _WORD = re.compile(r"\w(?:.*\w)?")
 
 
@@ -31,36 +32,42 @@ def content_text(content: Any) -> str:
     """The text of a message's content, a string or a list of parts. Images and other parts are left out."""
     if isinstance(content, str):
         return content
-    if isinstance(content, list | tuple):
-        texts = (part.get("text") if isinstance(part, Mapping) else part for part in content)
-        return "\n".join(text for text in texts if isinstance(text, str))
+    if isinstance(content, (list, tuple)):
+        texts = []
+        for part in content:
+            text = part.get("text") if isinstance(part, (dict, Mapping)) else part
+            if isinstance(text, str):
+                texts.append(text)
+        return "\n".join(texts)
     return ""
 
 
 def read_messages(messages: Iterable[Any], turns: list[Turn], system: list[str]) -> None:
     """Add to `turns` and `system`. Of the turns already there, only the last may change."""
+    # This loop is most of the time that predicting for an agent takes, so the commonest cases come first.
     for message in messages:
-        if not isinstance(message, (dict, Mapping)):  # dict first, as that test is several times faster
+        if type(message) is not dict and not isinstance(message, Mapping):
             continue
         role, content = message.get("role"), message.get("content")
-        if role not in ROLES:
+        if role != "assistant" and role != "tool" and role not in ROLES:
             role = role_of(role)
-        text = content if type(content) is str else content_text(content)
-        if role == "user":
-            results = _parts(content, "tool_result")
-            for result in results:
-                turns.append(Turn("tool", content_text(result.get("content"))))
+        text = content if type(content) is str else "" if content is None else content_text(content)
+        if role == "assistant":
+            calls = message.get("tool_calls") or _parts(content, "tool_use") or message.get("function_call")
+            turns.append(Turn("assistant", text, tool_calls(calls) if calls else ()))
+        elif role == "tool" or role == "function":
+            turns.append(Turn("tool", text))
+        elif role == "user":
+            if content is not text:
+                for result in _parts(content, "tool_result"):
+                    turns.append(Turn("tool", content_text(result.get("content"))))
             if not turns or turns[-1].role != "tool":
                 turns.append(Turn("user", text))
             elif text:  # a client's reminder or status beside a result is no new question
                 turns[-1] = Turn("tool", f"{turns[-1].text}\n{text}")
-        elif role == "assistant":
-            calls = message.get("tool_calls") or _parts(content, "tool_use") or message.get("function_call")
-            turns.append(Turn("assistant", text, tool_calls(calls) if calls else ()))
-        elif role in ("tool", "function"):
-            turns.append(Turn("tool", text))
         elif role in ("system", "developer"):
-            system.extend(filter(None, [text]))
+            if text:
+                system.append(text)
         elif isinstance(kind := message.get("type"), str):
             _read_item(kind, message, turns)
 
@@ -83,16 +90,13 @@ def _parts(content: Any, kind: str) -> list[dict[str, Any]]:
 def tool_calls(given: Any) -> tuple[ToolCall, ...]:
     """One call or a list of them, in any protocol's spelling."""
     calls = []
-    for item in given if isinstance(given, list | tuple) else (given,):
+    for item in given if isinstance(given, (list, tuple)) else (given,):
         call = item.get("function") or item if isinstance(item, dict) else None
         if isinstance(call, dict):
             arguments = call.get("arguments") or call.get("input") or call.get("args") or {}
-            calls.append(ToolCall(str(call.get("name") or ""), _compact(arguments)))
+            try:
+                compact = dumps(_decode(arguments) if isinstance(arguments, str) else arguments).decode()
+            except (ValueError, TypeError, RecursionError):  # LLMs write broken JSON too
+                compact = arguments if isinstance(arguments, str) else "{}"
+            calls.append(ToolCall(str(call.get("name") or ""), compact))
     return tuple(calls)
-
-
-def _compact(arguments: Any) -> str:
-    try:
-        return dumps(msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments).decode()
-    except (ValueError, TypeError, RecursionError):  # LLMs write broken JSON too
-        return arguments if isinstance(arguments, str) else "{}"

@@ -18,13 +18,13 @@ def parse(body: Mapping[str, Any]) -> Request:
     """
     turns: list[Turn] = []
     given: Any = body.get("messages")
-    system = [body.get("system") or body.get("instructions")]
+    system = body.get("system") or body.get("instructions")
     if given is None:
         given = body.get("input") if body.get("prompt") is None else body["prompt"]
     if "input_prefix" in body:  # a gap in a file, and the text around it
-        system = [content_text(body.get("input_extra")) + content_text(body.get("input_suffix"))]
+        system = content_text(body.get("input_extra")) + content_text(body.get("input_suffix"))
         given = content_text(body["input_prefix"]) + content_text(given)
-    texts = [text for part in system if part and (text := content_text(part))]
+    texts = [text] if system and (text := content_text(system)) else []
     if are_messages(given):
         read_messages(given, turns, texts)
     elif text := content_text(given):
@@ -43,23 +43,26 @@ def parse(body: Mapping[str, Any]) -> Request:
 
 
 def are_messages(value: Any) -> bool:
-    return isinstance(value, list | tuple) and (not value or any(isinstance(item, (dict, Mapping)) for item in value))
+    if not isinstance(value, (list, tuple)):
+        return False
+    return not value or type(value[0]) is dict or any(isinstance(item, Mapping) for item in value)
 
 
 def as_request(given: object) -> Request:
     """Whatever a caller of `predict` may pass: a prompt, a message, a list of messages or a body."""
+    if isinstance(given, (dict, Mapping)):  # dict first, as that test is several times faster
+        if "role" in given:
+            return parse({"messages": [given]})
+        for key in _HOLDERS:
+            if given.get(key) is not None:
+                return parse(given)
+        raise UsageError("This request has no 'messages', 'prompt' or 'input' to predict from.")
     if isinstance(given, Request):
         return given
     if isinstance(given, bytes | bytearray | memoryview):
         given = str(given, "utf-8", "replace")
     if isinstance(given, str):
         return Request((Turn("user", given),))
-    if isinstance(given, Mapping):
-        if "role" in given:
-            return parse({"messages": [given]})
-        if all(given.get(key) is None for key in _HOLDERS):
-            raise UsageError("This request has no 'messages', 'prompt' or 'input' to predict from.")
-        return parse(given)
     if are_messages(given):
         return parse({"messages": given})
     raise UsageError(

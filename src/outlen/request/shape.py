@@ -89,25 +89,29 @@ def advance(before: Shape, turns: Iterable[Turn]) -> Shape:
     longest, previous, older = before.longest_answer_chars or 0, before.previous_answer_chars, before.older_answer_chars
     calls, steps, last_tools = before.earlier_tool_calls or 0, before.tool_steps or 0, before.last_tools
     results, result_chars = before.last_results or 0, before.last_result_chars or 0
+    last_calls = None
     for turn in turns:
-        size = len(turn.text)
-        if turn.role == "tool":
+        role, size = turn.role, len(turn.text)
+        if role == "tool":
             results, result_chars = results + 1, result_chars + size
-        elif turn.role == "user":
+        elif role == "user":
             previous_prompt = len(prompt) if questions else None
             prompt, questions = turn.text, questions + 1
             steps = results = result_chars = 0
         else:
-            if turn.calls:
-                for call in turn.calls:
+            last_calls = turn.calls
+            if last_calls:
+                for call in last_calls:
                     size += len(call.name) + len(call.arguments)
-                calls, last_tools = calls + len(turn.calls), tuple([call.name for call in turn.calls])
+                calls += len(last_calls)
             else:
-                reply, last_tools = size, None
+                reply = size
             answers, answer_chars, steps = answers + 1, answer_chars + size, steps + 1
-            longest, previous, older = max(longest, size), size, previous
+            longest, previous, older = size if size > longest else longest, size, previous
             results = result_chars = 0
         chars += size
+    if last_calls is not None:
+        last_tools = tuple([call.name for call in last_calls]) or None
     return Shape(
         prompt=prompt,
         context_chars=chars,
