@@ -165,6 +165,9 @@ def test_a_person_who_passes_a_batch_job_is_not_called_harm(batch):
     own = compared(traces)
     assert own.verdict == "trades" and own.all.outlen.mean_s > own.all.arrival_order.mean_s
     assert "by design" in said(traces)
+    if "priority" not in batch:
+        gained, paid = said(traces).split("Who paid")
+        assert "client person" in gained and "client batch" in paid
 
 
 def test_the_rank_that_serve_noted_is_the_one_replayed():

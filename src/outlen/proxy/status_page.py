@@ -95,7 +95,7 @@ def _figures(snapshot: Snapshot, waits: Comparison | None) -> list[tuple[str, st
 def _now(snapshot: Snapshot) -> list[Table]:
     replicas = [
         [
-            f"{at}: {each.url}",
+            f"{at}: {each.url.removeprefix('http://')}",
             ", ".join(map(words.name, each.loaded[:MAX_LISTED])),
             "up" if each.up else "down",
             f"{each.active:,}",
@@ -103,12 +103,11 @@ def _now(snapshot: Snapshot) -> list[Table]:
         ]
         for at, each in enumerate(snapshot.replicas)
     ]
-    tables = [Table("Replicas", ["", "loaded", "state", "active", "slots"], replicas, labels=2)]
+    tables = [Table("Replicas", ["", "loaded", "state", "active", "slots per LLM"], replicas, labels=2)]
     requests = [
         [
             "waiting" if each.running_s is None else f"{words.duration(each.running_s)} on replica {each.replica}",
-            words.name(each.client) + f" ({each.priority})" * (each.priority != "normal"),
-            words.name(each.llm),
+            words.name(each.client) + f" ({each.priority})" * (each.priority != "normal") + f", {words.name(each.llm)}",
             number(each.predicted_tokens, ",.0f"),
             words.duration(each.held_s),
         ]
@@ -117,7 +116,7 @@ def _now(snapshot: Snapshot) -> list[Table]:
     if requests:
         unlisted = len(snapshot.running) + len(snapshot.waiting) - len(requests)
         title = "The queue, oldest first" + f" (and {plural(unlisted, 'more request')})" * bool(unlisted)
-        tables.append(Table(title, ["", "client", "LLM", "predicted tokens", "waited"], requests, labels=3))
+        tables.append(Table(title, ["", "client, LLM", "predicted tokens", "waited"], requests, labels=2))
     return tables if replicas else []
 
 

@@ -134,9 +134,9 @@ def _most_moved(own: Comparison, sign: int) -> str:
     found = []
     for phrase, groups in (("{} answers", own.by_class), ("client {}", own.by_client), ("LLM {}", own.by_llm)):
         group = max(groups, key=moved)
-        if group.requests < 0.9 * own.all.requests and moved(group) > 0.05 * max(
-            group.arrival_order.mean_s, own.mean_service_s
-        ):
+        # Naming nearly everybody says nothing, unless the rest are another client.
+        some = group.requests < own.all.requests * (1 if groups is own.by_client else 0.9)
+        if some and moved(group) > 0.05 * max(group.arrival_order.mean_s, own.mean_service_s):
             means = f"{duration(group.arrival_order.mean_s)} to {duration(group.outlen.mean_s)}"
             found.append(f"{phrase.format(name(group.name))}, {means}")
     return f" Mean wait: {'; '.join(found)}." if found else ""
@@ -169,7 +169,7 @@ def _table(own: Comparison, title: str, groups: Sequence[Group]) -> Table:
         means, tails = map(_seconds, (seen.mean_s, other.mean_s)), map(_seconds, (seen.p95_s, other.p95_s))
         rows.append([name(group.name), f"{group.requests:,}", *means, change(group), *tails])
     header = ["", "requests", "mean", f"{_other(own)}*", "change", "P95", f"{_other(own)}*"]
-    return Table(f"Seconds waited, {title} (* estimated)", header, rows)
+    return Table(f"Seconds waited, {title} (*estimated)", header, rows)
 
 
 def _worst(own: Comparison, narrow: bool) -> Table:
