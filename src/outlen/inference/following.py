@@ -13,8 +13,6 @@ from outlen.zoo.index import parse_ref
 from outlen.zoo.locations import Location, given, open_zoo
 from outlen.zoo.resolve import Found, as_folder, resolve, resolve_in
 
-__all__ = ["Follower", "follow", "load_checked"]
-
 log = logging.getLogger("outlen")
 
 

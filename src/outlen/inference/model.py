@@ -11,8 +11,8 @@ import numpy as np
 from outlen.errors import OutlenError, UsageError
 from outlen.inference.explanation import Explanation, explain
 from outlen.inference.native_engine import native_engine
-from outlen.inference.onnx_engine import OnnxEngine, onnx_session
-from outlen.inference.prediction import OUTPUTS, Prediction
+from outlen.inference.onnx_engine import OnnxEngine
+from outlen.inference.prediction import Prediction
 from outlen.inference.weights import decode
 from outlen.request.llm_names import llm_key
 from outlen.request.record import Request
@@ -20,12 +20,12 @@ from outlen.request.shape import Shape
 from outlen.request.shortcut import shape_from
 from outlen.traces.grouping import request_key
 from outlen.traces.record import prompt_key
-from outlen.zoo.feature_sets import READERS, Readable, utf8_window
+from outlen.zoo.feature_sets import READERS, Readable
 from outlen.zoo.manifest import HASHES, Manifest
 from outlen.zoo.resolve import Found, resolve
 from outlen.zoo.version import check_feature_set, read_file
 
-__all__ = ["OUTPUTS", "Model", "Predictable", "Prediction", "load", "onnx_session", "utf8_window"]
+__all__ = ["Model", "Predictable", "Prediction", "load"]
 
 Predictable = str | bytes | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Request | Shape
 
