@@ -129,11 +129,22 @@ def test_cut_off_gzip_gives_its_whole_rows(tmp_path):
         "1773480000",
         "2026-03-14T10:20+01:00",
         "14 Mar 2026 09:20",
+        "2026-03-14T09:20:00.0004Z",
+        "2026/03/14 09:20",
+        "March 14, 2026 9:20 AM",
+        "Sat, 14 Mar 2026 04:20:00 EST",
+        "Sat Mar 14 2026 10:20:00 GMT+0100 (Central European Standard Time)",
     ],
 )
 def test_times(tmp_path, spelled):
-    (trace,), _ = read(tmp_path / "a.csv", f"prompt,output_tokens,Timestamp\nSoup?,4,{spelled}\n")
+    (trace,), _ = read(tmp_path / "a.csv", f'prompt,output_tokens,Timestamp\nSoup?,4,"{spelled}"\n')
     assert trace.time == "2026-03-14T09:20:00.000Z"
+
+
+@pytest.mark.parametrize("spelled", ["09:20", "May", "12", "14 Mar", "2026-02-30 09:20:00", "14 Mar 2026 09:20 IST"])
+def test_no_part_of_a_time_is_made_up(tmp_path, spelled):
+    (trace,), told = read(tmp_path / "a.csv", f"prompt,output_tokens,time\nSoup?,4,{spelled}\n")
+    assert (trace.time, "is not a date" in told) == (None, True)
 
 
 def test_day_and_month_are_not_guessed(tmp_path):

@@ -219,15 +219,12 @@ class _Reader:
         has_spans = has_calls = False
         originals = Originals()
         for place, row in found_rows:
-            if isinstance(row, Trace):
-                yield place, row
-            elif isinstance(row, str):
-                yield place, {"prompt": row}
-            elif not isinstance(row, dict):
-                yield place, row if isinstance(row, Bad) else Bad("not a JSON object")
-            elif "format_version" in row and (problem := _version_problem(row, source, place)):
+            if not isinstance(row, dict):
+                found = {"prompt": row} if isinstance(row, str) else row
+                yield place, found if isinstance(row, str | Trace | Bad) else Bad("not a JSON object")
+            elif (is_ours := "format_version" in row) and (problem := _version_problem(row, source, place)):
                 yield place, problem
-            elif row.get("format_version"):
+            elif is_ours and row["format_version"]:
                 if not originals.restore(row):
                     source.note(_EXCERPTS)
                     del row[REFERENCES]

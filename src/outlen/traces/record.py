@@ -108,7 +108,8 @@ def to_dict(trace: Trace) -> dict[str, Any]:
     """The JSON object of a trace, without the fields that are unknown."""
     known = msgspec.to_builtins(msgspec.structs.replace(trace, extra=None) if trace.extra else trace)
     known["status"] = trace.status
-    return {**_ordered(tuple(known)), **known, **(trace.extra or {})}
+    row = _ordered(tuple(known)) | known
+    return row | trace.extra if trace.extra else row
 
 
 @functools.lru_cache(1024)

@@ -26,6 +26,10 @@ _STATUSES = {
     "false": "error",
 }
 _FAILURE = re.compile(r"(?<!no.)(?:err|fail|rate.?limit|time.{0,2}out|denied|refused|reject|exception|unavailable)")
+_UTC = re.compile(  # days past the 28th need a calendar
+    r"(2\d{3}-(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8]))[ T]((?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d)(?:\.(\d+))?(?:Z|\+00:00)?",
+    re.ASCII,
+)
 _REMEMBERED = 10_000
 _ERROR_CHARS = 300  # some servers quote the whole request
 
@@ -78,6 +82,8 @@ def _samples(value: Any, locale: Locale) -> tuple[int, ...]:
 
 
 def _time(value: Any, locale: Locale) -> str:
+    if type(value) is str and (match := _UTC.fullmatch(value)):  # as most logs spell it
+        return f"{match[1]}T{match[2]}.{(match[3] or '').ljust(3, '0')[:3]}Z"
     return values.moment(value, locale).isoformat("T", "milliseconds")[:-6] + "Z"
 
 
@@ -102,7 +108,7 @@ def _of_type(kind: object) -> tuple[str, ...]:
 _COUNTS = ("total_tokens", *_of_type(Count | None))
 _LABELS = ("id", "origin", "domain", "model", "model_asked", "source", "group", "kind", "count_source", "answer_format")
 _PARSERS: dict[str, Callable[[Any, Locale], Any]] = {
-    **dict.fromkeys(_LABELS, lambda value, _: values.text(value).strip()),
+    **dict.fromkeys(_LABELS, lambda value, _: (value if type(value) is str else values.text(value)).strip()),
     **dict.fromkeys(_COUNTS, lambda value, locale: values.count(value, locale.decimal)),
     **dict.fromkeys(("latency_ms", "ttft_ms", "queue_ms", "load_ms", "prefill_ms", "generation_ms"), _millis),
     "latency_s": lambda value, locale: round(_millis(value, locale, 1e3), 6),
@@ -138,14 +144,13 @@ def checked(exchange: Exchange, source: Origin, place: int, names: tuple[str, ..
     for name, value in exchange.items():
         if name not in _PARSERS or (names and name not in names):
             continue
-        seen = None
-        if type(value) is str:
-            if name in _VERBATIM if is_ours else name == "model_asked":
-                fields[name] = value
-                continue
-            if value in (seen := source.parsed[name]):
-                fields[name] = seen[value]
-                continue
+        seen = source.parsed[name] if type(value) is str and not is_ours else None
+        if seen and value in seen:
+            fields[name] = seen[value]
+            continue
+        if is_ours and name in _VERBATIM and isinstance(value, str):
+            fields[name] = value
+            continue
         if values.is_blank(value):
             continue
         try:
@@ -181,7 +186,7 @@ def to_trace(exchange: Exchange, source: Origin, place: int, counter: TokenCount
         exchange.pop("output_tokens", None)
     fields = checked(exchange, source, place)
     is_ours = "format_version" in exchange
-    if not (is_ours or fields["prompt"].strip() or fields.get("context_chars")):
+    if not (is_ours or (fields["prompt"] and not fields["prompt"].isspace()) or fields.get("context_chars")):
         raise Bad("an empty prompt")
     if not is_ours and "kind" not in fields:
         fields["kind"] = kind_of(fields["prompt"], fields.get("system"))

@@ -31,19 +31,20 @@ def _dig(value: Any, path: list[str]) -> Any:
 
 def exchanges(row: dict[str, Any], plan: Plan, every_answer: bool) -> Iterable[Exchange | Bad]:
     """One exchange; or one for each answer, in a stored conversation or a list of samples."""
-    found = {field: value for field, name in plan.fields.items() if (value := row[name]) is not None and value != ""}
-    if row.get("model_asked") == "":
-        found["model_asked"] = ""
+    found, extra = {}, {}
+    for field, name in plan.fields.items():
+        if (value := row[name]) is not None and value != "":
+            found[field] = value
+    for name in plan.extras:
+        if (value := row[name]) is not None and value != "":
+            extra[name] = value
     if plan.paths:
         found |= known(**{field: _dig(row, path) for field, path in plan.paths.items()})
     count, prompt = found.get("output_tokens"), found.get("prompt")
-    if plan.count_source and (str(count).isdecimal() or not values.is_blank(count)):
-        found.setdefault("count_source", plan.count_source)
-    is_text = type(prompt) is str and prompt[0:1] not in "[{"
-    extra = (
-        {name: value for name in plan.extras if (value := row[name]) is not None and value != ""} if plan.extras else {}
-    )
-    if plan.is_flat and is_text and type(count) is not list and not (extra and dict in map(type, extra.values())):
+    if plan.count_source and "count_source" not in found and (str(count).isdecimal() or not values.is_blank(count)):
+        found["count_source"] = plan.count_source
+    is_plain = plan.is_flat and type(prompt) is str and prompt[0] not in "[{" and type(count) is not list
+    if is_plain and not (extra and dict in map(type, extra.values())):
         return (found | {"extra": extra} if extra else found,)
 
     if "call_type" in row and "startTime" in row:

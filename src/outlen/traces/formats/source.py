@@ -1,5 +1,6 @@
 """Bytes to lines of text. Nothing seeks, so pipes work too."""
 
+import functools
 import gzip
 import io
 import itertools
@@ -55,10 +56,9 @@ class Source(Origin):
 
     def lines(self) -> Iterator[tuple[int, str]]:
         for number, line in enumerate(self.pieces, 1):
-            while line[-1] not in "\r\n" and len(line) <= limits.MAX_RECORD and (more := next(self.pieces, "")):
-                line += more
-            if len(line) > limits.MAX_RECORD:
-                raise self.too_long(number)
+            while line[-1] not in "\r\n" and (more := next(self.pieces, "")):
+                if len(line := line + more) > limits.MAX_RECORD:
+                    raise self.too_long(number)
             yield number, line
 
     def _decode(self) -> Iterator[str]:
@@ -69,7 +69,7 @@ class Source(Origin):
             encoding = self.options.encoding or encoding
         errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
         text = io.TextIOWrapper(self.binary, encoding, errors, newline="")
-        for number, piece in enumerate(iter(lambda: text.readline(PIECE), ""), 1):
+        for number, piece in enumerate(iter(functools.partial(text.readline, PIECE), ""), 1):
             yield piece if piece.isascii() else self._checked(piece, number)
         if getattr(self.binary, "cut_off", False):
             self.note("the gzip data is cut off. The rows before the cut were read.")

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from outlen.traces.formats.columns import Plan, check_header, plan
 from outlen.traces.formats.source import PIECE, Source
 
 _TITLE_LINES = 50
-_TOTALS = frozenset({"total", "totals", "grandtotal", "sum", "summe", "gesamt"})
+_TOTAL = re.compile(r"(?i:[ :]*(?:totals?|grandtotal|sum|summe|gesamt)[ :]*$)")
 
 
 class Header(NamedTuple):
@@ -58,46 +59,19 @@ def table_rows(source: Source, need_lengths: bool) -> Iterator[tuple[int, Any]]:
 
 
 def _rows(source: Source, header: Header) -> Iterator[tuple[int, Any]]:
-    names, fields, width = header.names, header.plan.fields, len(header.names)
-    blanks = [""] * width
-    for number, cells, is_whole in _records(source, header):
-        if isinstance(cells, Bad):
-            yield number, cells
-            continue
-        row, joined = dict(zip(names, cells + blanks, strict=False)), "".join(cells)
-        if not joined.strip(" \t\r\n\x1a\0") or (
-            names[0] in cells[0] and [c.strip(' \ufeff"') for c in cells] == names
-        ):
-            continue  # joined files have their header again
-        if len(cells) > width and "".join(cells[width:]).strip():
-            yield number, Bad(f"more cells than the header has; put quotes around text with {header.delimiter!r} in it")
-        elif not is_whole and (len(cells) < width or getattr(source.binary, "cut_off", False)):
-            yield number, Bad("cut off, as by a crash")
-        elif cells[0][:20].strip(" :").lower() in _TOTALS and row.get(fields.get("prompt", ""), "") in ("", cells[0]):
-            yield number, Bad("a row of totals")
-        elif "format_version" in fields:
-            yield number, spreadsheet.decode(row)
-        else:
-            if not is_whole and names[-1] == fields.get("output_tokens"):
-                source.note(f"line {number} has no line end. If the file was cut there, its count may lack digits.")
-            if "\r" in joined:  # line ends inside a cell are the saving program's, like those between rows
-                row = {name: cell.replace("\r\n", "\n").replace("\r", "\n") for name, cell in row.items()}
-            yield number, row
-
-
-def _records(source: Source, header: Header) -> Iterator[tuple[int, list[str] | Bad, bool]]:
     """Parsed strictly, because a lenient parser lets one stray quote swallow the rows after it in silence."""
-    lines, width, reread = itertools.islice(source.lines(), header.line, None), len(header.names), 0
+    lines, names, reread = itertools.islice(source.lines(), header.line, None), header.names, 0
+    width, is_foreign = len(names), "format_version" not in header.plan.fields
+    unusual = re.compile(rf'{_TOTAL.pattern}|[\s\ufeff"]*+(?:{re.escape(names[0])})?[\s"]*+$').match
     again: list[tuple[int, str]] = []
     taken: list[tuple[int, str]] = []
 
     def feed() -> Iterator[str]:
         size = 0
         while item := again.pop() if again else next(lines, None):
-            size = len(item[1]) + (size + 64 if taken else 0)
-            taken.append(item)
-            if size > limits.MAX_RECORD:
+            if taken and (size := (size if taken[1:] else 0) + len(item[1]) + 64) > limits.MAX_RECORD:
                 raise source.too_long(taken[0][0], "row (is a closing quote missing?)")
+            taken.append(item)
             yield item[1]
 
     def split(line: str) -> list[str]:
@@ -107,19 +81,46 @@ def _records(source: Source, header: Header) -> Iterator[tuple[int, list[str] | 
         try:
             for cells in csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
                 number, last = taken[0][0], taken[-1][1]
-                yield number, split(last) if width == len(taken) == 1 < len(cells) else cells, last[-1] in "\r\n"
+                is_full = len(cells) == width > 1 and len(taken) == 1 and last[-1] == "\n" and is_foreign
+                if is_full and not unusual(cells[0]):  # nearly every row
+                    yield number, dict(zip(names, cells, strict=False))
+                else:
+                    cells = split(last) if width == len(taken) == 1 < len(cells) else cells
+                    yield from _row(source, header, number, cells, is_whole=last[-1] in "\r\n")
                 taken.clear()
             return
         except csv.Error as error:
             (number, line), rest, is_open = taken[0], taken[1:], "end of data" in str(error)
         if (not is_open or (rest and width > 1)) and all(len(split(text)) == width for _, text in taken[:2]):
-            yield number, split(line), True  # written without quoting, so the quote is part of the text
+            yield from _row(source, header, number, split(line))  # written without quoting: the quote is text
         elif is_open:
-            yield number, Bad("cut off, or a quote is never closed", f"it runs to line {taken[-1][0]}"), False
+            yield number, Bad("cut off, or a quote is never closed", f"it runs to line {taken[-1][0]}")
             return
         else:
-            yield number, Bad('a stray quote; inside quotes, write one as ""'), False
+            yield number, Bad('a stray quote; inside quotes, write one as ""')
         if (reread := reread + len(rest)) > 10 * taken[-1][0]:
             raise OutlenError(f"{source.name} has unbalanced quotes from line {number}. Export it again.")
         again += reversed(rest)
         taken.clear()
+
+
+def _row(
+    source: Source, header: Header, number: int, cells: list[str], is_whole: bool = True
+) -> Iterator[tuple[int, Any]]:
+    names, fields = header.names, header.plan.fields
+    row = dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+    if not "".join(cells).strip(" \t\r\n\x1a\0") or [cell.strip(' \ufeff"') for cell in cells] == names:
+        return  # joined files have their header again
+    if "".join(cells[len(names) :]).strip():
+        yield number, Bad(f"more cells than the header has; put quotes around text with {header.delimiter!r} in it")
+    elif not is_whole and (len(cells) < len(names) or getattr(source.binary, "cut_off", False)):
+        yield number, Bad("cut off, as by a crash")
+    elif _TOTAL.match(cells[0]) and row.get(fields.get("prompt", ""), "") in ("", cells[0]):
+        yield number, Bad("a row of totals")
+    elif "format_version" in fields:
+        yield number, spreadsheet.decode(row)
+    else:
+        if not is_whole and names[-1] == fields.get("output_tokens"):
+            source.note(f"line {number} has no line end. If the file was cut there, its count may lack digits.")
+        # Line ends inside a cell are the saving program's, like those between rows.
+        yield number, {name: cell.replace("\r\n", "\n").replace("\r", "\n") for name, cell in row.items()}

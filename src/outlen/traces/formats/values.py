@@ -10,8 +10,6 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from dateutil import parser
-
 from outlen.common.jsontext import loads, well_formed
 
 _BLANKS = frozenset({"", "na", "n/a", "#n/a", "nan", "nat", "<na>", "null", "none", "\\n", "-", "–", "—"})
@@ -19,7 +17,7 @@ _PLAIN = re.compile(r"[+-]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]{1,3
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([., '’])[0-9]{3}(?:\1[0-9]{3})*(?:(?!\1)[.,][0-9]+)?")
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])([0-9]{3})")
 _DATE = re.compile(r"\s*([0-9]{1,2})([./-])([0-9]{1,2})\2[0-9]")
-_ZONE = re.compile(r"(?:GMT|UTC)(?=[+-])|\(.*")
+_ZONE = re.compile(r"(?:GMT|UTC)(?=[+-])|\(.*")  # dateutil would take GMT+1 for an hour behind, as POSIX does
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # The zones that e-mail and HTTP dates may name, in hours. Other abbreviations stand for several.
 _ZONES = {"UTC": 0, "GMT": 0, "EDT": -4, "EST": -5, "CDT": -5, "CST": -6, "MDT": -6, "MST": -7, "PDT": -7, "PST": -8}
@@ -100,7 +98,9 @@ def moment(value: Any, locale: Locale) -> datetime:
             return _EPOCH + timedelta(0, min(amount / per for per in (1, 1e3, 1e6, 1e9) if 1e8 <= amount / per < 1e11))
         try:
             found = datetime.fromisoformat(text)
-        except ValueError:  # dateutil would take GMT+1 as POSIX does, for an hour behind
+        except ValueError:
+            from dateutil import parser
+
             found = parser.parse(_ZONE.sub("", text), default=datetime.min, dayfirst=bool(order), tzinfos=_offset)
         if found.year > 1:  # or else the text has none
             return found.astimezone(UTC) if found.tzinfo else datetime.combine(found, found.time(), UTC)
