@@ -152,7 +152,10 @@ def test_an_unknown_layout_is_called_unknown(tmp_path):
 
 def test_own_fields_are_kept_and_hidden_answers_are_not(cli, tmp_path):
     own = {"team": "Data science", "tags": ["a", "b"], "meta": {"n": 1}, "response_id": "r1", "output_rating": 4}
+    own |= {"prompt_category": "home cooking", "promptTemplate": "v2"}
     hidden = {
+        "generated_code": "MARKER = 1",
+        "response_b": "MARKER",
         "previous_answer": "MARKER",
         "history": [["Soup?", "MARKER"]],
         "meta": {"n": 1, "llm": {"content": "MARKER"}},
@@ -168,6 +171,7 @@ def test_own_fields_are_kept_and_hidden_answers_are_not(cli, tmp_path):
     assert next(read_traces(tmp_path / "t.jsonl")).extra == own
     assert set(result.json["withheld"]) == hidden.keys()
     assert "--keep" in result.err
+    assert cli("traces", source, "--where", "previous_answer=MARKER", "--json").json["traces"] == 1
     cli("import", source, "--out", tmp_path / "u.jsonl", "--keep", "antwort")
     assert next(read_traces(tmp_path / "u.jsonl")).extra == own | {"antwort": hidden["antwort"]}
 

@@ -55,6 +55,11 @@ def test_nested_messages_give_the_same_traces_however_they_come(tmp_path):
         assert select_traces(data).traces == expected
 
 
+@pytest.mark.parametrize("more", [{"status": "resolved"}, {"output_tokens": 13}, {"output_tokens": None}])
+def test_counted_answers_win_over_what_the_row_says_of_them_all(more):
+    assert [trace.output_tokens for trace in read_traces([CONVERSATION | more])] == [9, 4]
+
+
 @pytest.mark.parametrize("data", [pd.DataFrame({"prompt": [], "output_tokens": []}), iter([]), {"prompt": ["a"]}, 3])
 def test_empty_or_strange_data_never_falls_back_on_collected_traces(data):
     with pytest.raises(OutlenError, match=r"no rows were found|Give files, a DataFrame"):

@@ -27,6 +27,7 @@ _BATCH = REACH  # bytes appended at once. A prune may come between two batches, 
 _stated = operator.attrgetter(
     *("id", "time", "model", "source", "group", "prompt", "system", "samples", "max_tokens", "thinking", "latency_ms")
 )
+_named = operator.attrgetter("id", "time", "model", "prompt")
 _later = operator.attrgetter(*LATER_FIELDS)
 _NO_LATER = _later(Trace(prompt=""))
 
@@ -54,7 +55,13 @@ def _fingerprints(trace: Trace) -> tuple[int, int]:
     is_counted = trace.id and trace.count_source in ("estimate", "tokenizer")
     # Other fields tell rows apart only where nothing better does: a later export may have more columns.
     labels = trace.extra and not (trace.id or trace.time) and _labels(trace.extra)
-    first = hash((_stated(trace), None if is_counted else trace.output_tokens, labels or None))
+    first = hash(
+        (
+            (_named if trace.id and trace.time else _stated)(trace),
+            None if is_counted else trace.output_tokens,
+            labels or None,
+        )
+    )
     later = _later(trace)
     return first if later == _NO_LATER else hash((first, later)), first
 

@@ -133,7 +133,9 @@ def stream_traces(
     paths: Data | None, domain: str | None, where: Sequence[str], options: ReadOptions | None, report: ReadReport
 ) -> tuple[list[Path], bool, Iterator[Trace]]:
     """The files, whether they are the bundled sample, and the chosen traces one at a time."""
-    _conditions(where)  # wrong usage is reported before any file is looked for
+    # Nothing is stored here, so any column can be asked about. Wrong usage is reported before a file is looked for.
+    options = options or ReadOptions()
+    options = replace(options, keep=(*options.keep, *_conditions(where)))
     data = paths_or_records(paths)
     if isinstance(data, Records):
         return [], False, matching(read_traces(data, options, report), domain, where, report, options)

@@ -27,7 +27,8 @@ _STATUSES = {
 }
 _FAILURE = re.compile(r"(?<!no.)(?:err|fail|rate.?limit|time.{0,2}out|denied|refused|reject|exception|unavailable)")
 _UTC = re.compile(  # days past the 28th need a calendar
-    r"(2\d{3}-(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8]))[ T]((?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d)(?:\.(\d+))?(?:Z|\+00:00)?",
+    r"(2\d{3}-(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8]))[ T]((?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d)"
+    r"(?:\.(\d+))?(?:Z|\+00:00)?",
     re.ASCII,
 )
 _REMEMBERED = 10_000

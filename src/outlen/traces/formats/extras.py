@@ -22,22 +22,27 @@ _TEXT = re.compile(
     r"|solution|summary|chunk|delta|document|prompt|logprob|token.?ids|^(?:parts|tokens|raw|chat|bot|ai|gpt|prev|previous)$",
     re.IGNORECASE,
 )
-_LABEL = re.compile(
-    r"(?:[\W_]id|(?-i:I[dD])|type|status|code|name|model|time|_at|date|format|version|lang|language|effort|reason|label|by)$",
-    re.IGNORECASE,
-)
+# The last word says what a field is: `previous_answer` is an answer, and `answer_language` is a label.
+_LAST_WORD = re.compile(r"[A-Z]?[a-z]{2,}(?=[^A-Za-z]*[A-Za-z]?$)|[A-Z]{2,}(?=[^A-Za-z]*$)")
+_LABEL = re.compile(r"id|type|kind|status|name|model|time|at|date|format|version|language|category|topic|source|by")
 _SPEAKERS = frozenset({"role", "from", "speaker", "author", "sender"})
 _MAX_CHARS = 200
 _COUNT = re.compile(r"tok|len|count|usage", re.IGNORECASE)
 _OTHER_COUNT = re.compile(
     r"prompt|input|context|cache|max|limit|cost|price|per.?s|second|time|_ms|country", re.IGNORECASE
 )
+_WORD = re.compile(r"[\w.:/+-]{1,40}", re.ASCII)
+_NUMBER = re.compile(r"[-+]?[0-9.,]{1,20}|true|false", re.IGNORECASE)  # as a CSV file spells them
 _GONE = object()
 
 
 @functools.lru_cache(1024)
-def _may_hold_text(name: str) -> bool:
-    return bool(_TEXT.search(name[:_MAX_CHARS])) and not _LABEL.search(name[-20:])
+def _doubt(name: str) -> int:
+    """2 if the name says that this is text of a conversation, 1 if it might be, and 0 if nothing suggests it."""
+    last = (_LAST_WORD.findall(name[-30:]) or [""])[-1].lower()
+    if _LABEL.fullmatch(last) or not _TEXT.search(name[:_MAX_CHARS]):
+        return 0
+    return 2 if _TEXT.search(last) else 1
 
 
 @functools.lru_cache(1024)
@@ -49,8 +54,8 @@ def is_plain(name: str, value: Any) -> bool:
     """Whether this is a number, a flag or a short label, and so is kept by its name and look alone."""
     if not isinstance(value, str):
         return value is None or isinstance(value, (int, float))
-    if _may_hold_text(name):  # a CSV file spells its numbers and flags as text too
-        return bool(re.fullmatch(r"[-+]?[0-9.,]{1,20}|true|false", value, re.IGNORECASE))
+    if doubt := _doubt(name):
+        return bool((_WORD if doubt == 1 else _NUMBER).fullmatch(value))
     return len(value) <= _MAX_CHARS and "\n" not in value and not value.lstrip().startswith(("[", "{"))
 
 
@@ -69,10 +74,10 @@ def kept(extra: dict[str, Any], exchange: Exchange, source: Origin) -> dict[str,
         if isinstance(value, dict):
             is_turn = not _SPEAKERS.isdisjoint(value) and "value" in value
             pairs = ((str(key), item) for key, item in value.items() if not _is_secret(str(key)))
-            inherited = "text" if is_turn else name if _may_hold_text(name) else None
+            inherited = "text" if is_turn or _doubt(name) else None
             result: Any = {k: v for k, item in pairs if (v := scrubbed(inherited or k, item, top)) is not _GONE}
             return result if result or not value else _GONE
-        if isinstance(value, list | tuple) and not _may_hold_text(name):  # even numbers there may be the tokens' ids
+        if isinstance(value, list | tuple) and not _doubt(name):  # even numbers there may be the tokens' ids
             result = [kept for item in value if (kept := scrubbed(name, item, top)) is not _GONE]
             return result if result or not value else _GONE
         if not isinstance(value, str | int | float | list | tuple | bytes | set | None):

@@ -101,9 +101,10 @@ def _exchanges(found: Exchange, row: dict[str, Any], plan: Plan, every_answer: b
     is_request = (
         "output_tokens" in plan.fields and bool(messages) and chats.message(messages[-1])["role"] != "assistant"
     )
-    is_counted = any(item.get("output_tokens") is not None for item in messages)
-    is_transcript = messages and not (has_length or is_request or "status" in found or "error" in found)
-    if is_transcript and (every_answer or is_counted):
+    counted = [item.get("output_tokens") is not None for item in messages]
+    if any(counted) and (counted[-1] or not has_length):  # then a count of the row's own is their sum
+        return chats.transcript(messages, found)
+    if messages and every_answer and not (has_length or is_request or "status" in found or "error" in found):
         return chats.transcript(messages, found)
     if messages:
         found = chats.request_fields(messages, found.pop("system", None)) | found

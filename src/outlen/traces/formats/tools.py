@@ -13,7 +13,8 @@ _OUTCOMES = {"successful": "ok", "errored": "error", "incomplete": "cancelled"}
 
 def is_langfuse(row: dict[str, Any]) -> bool:
     if row.get("type") in _STEPS:
-        return "prompt" not in row and ("input" in row or "traceId" in row or "trace_id" in row)
+        is_call = row["type"] == "GENERATION" and "input" in row
+        return "prompt" not in row and (is_call or not row.keys().isdisjoint(("traceId", "trace_id", "usageDetails")))
     steps = row.get("observations")
     return isinstance(steps, list) and ("htmlPath" in row or any(step.get("type") in _STEPS for step in dicts(steps)))
 
