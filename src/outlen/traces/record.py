@@ -108,7 +108,7 @@ def to_dict(trace: Trace) -> dict[str, Any]:
     """The JSON object of a trace, without the fields that are unknown."""
     known = msgspec.to_builtins(msgspec.structs.replace(trace, extra=None) if trace.extra else trace)
     known["status"] = trace.status
-    row = _ordered(tuple(known)) | known
+    row: dict[str, Any] = _ordered(tuple(known)) | known
     return row | trace.extra if trace.extra else row
 
 

@@ -57,8 +57,8 @@ def exchanges(row: dict[str, Any], plan: Plan, every_answer: bool) -> Iterable[E
     if "choices" in row or "eval_count" in row:
         extra = {name: value for name, value in extra.items() if name not in _REPLY_PARTS}
         found = reply_fields(row) | found
-    elif "answer" not in found and (name := next((name for name in extra if is_reply(extra[name])), None)):
-        found["answer"] = extra[name]  # only a server's reply looks so, whatever the log calls it
+    elif "answer" not in found and (reply := next(filter(is_reply, extra.values()), None)):
+        found["answer"] = reply  # only a server's reply looks so, whatever the log calls it
     if extra:
         found["extra"] = extra
     # In a plain table, a column named `format` or `text` need not be a request's setting.
