@@ -64,6 +64,14 @@ def engines(request, folder):
     return native, portable
 
 
+@pytest.fixture(scope="module")
+def even_labels():
+    """As in every model since the first release, long has no more weight than short."""
+    manifest, files = native_files()
+    tables = dataclasses.replace(weights.decode(files["text.weights"]), label_weights=np.array([9.0, 1.0, 9.0]))
+    return outlen.Model.from_files(manifest, files | {"text.weights": weights.encode(tables)}, "text")
+
+
 def assert_same(got, wanted):
     assert got.label == wanted.label
     assert got.probabilities == pytest.approx(wanted.probabilities, abs=1e-4)
@@ -89,6 +97,12 @@ def test_a_str_is_read_as_its_utf8_at_every_size(engines, alphabet):
     for size in [*range(60, 520, 7), 8_191, 9_000, 20_000, 32_767, 40_000]:
         text = "".join(rng.choices(alphabet, k=size))
         assert engines[0].predict(text) == engines[0].predict(text.encode())
+
+
+@given(texts, st.floats(0.05, 20), st.none() | st.integers(1, 2000))
+def test_no_scale_makes_a_request_long_while_short_is_likelier(even_labels, prompt, scale, cap):
+    said = even_labels.predict(prompt, scale=scale, max_tokens=cap)
+    assert said.label != "long" or said.probabilities[2] >= said.probabilities[0]
 
 
 def test_threads_share_the_engine(engines):

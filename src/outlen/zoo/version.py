@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from outlen.common.home import is_name
 from outlen.errors import OutlenError, UsageError
 from outlen.zoo.card import render_card
-from outlen.zoo.feature_sets import READERS
 from outlen.zoo.manifest import FORMAT_VERSION, HASHES, MANIFEST, File, Manifest
 
 CARD = "README.md"
@@ -91,8 +90,11 @@ def _problem(manifest: Manifest) -> str | None:
 
 def check_feature_set(manifest: Manifest, variant: str) -> None:
     """Refuse a variant whose input this release would compute wrongly."""
+    from outlen.zoo.feature_sets import READERS  # it loads NumPy, which `outlen --help` should not wait for
+
     if variant not in manifest.variants:
-        raise UsageError(f"{manifest.name} has no variant {variant!r}. Use {' or '.join(manifest.variants)}.")
+        name = manifest.name + f":{manifest.version}" * bool(manifest.version)
+        raise UsageError(f"{name} has no variant {variant!r}. Use {' or '.join(manifest.variants)}.")
     wanted = manifest.variants[variant].feature_set
     if wanted not in READERS:
         raise OutlenError(
