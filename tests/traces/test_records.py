@@ -60,6 +60,12 @@ def test_counted_answers_win_over_what_the_row_says_of_them_all(more):
     assert [trace.output_tokens for trace in read_traces([CONVERSATION | more])] == [9, 4]
 
 
+def test_a_title_that_quotes_a_later_answer_is_kept_at_no_step():
+    row = CONVERSATION | {"messages": [*MESSAGES, user("Sure?"), assistant("Yes, quite sure.") | {"output_tokens": 5}]}
+    traces = read_traces([row | {"title": "Yes, quite sure.", "team": "The night shift"}])
+    assert [trace.extra for trace in traces] == [{"team": "The night shift"}] * 3
+
+
 @pytest.mark.parametrize("data", [pd.DataFrame({"prompt": [], "output_tokens": []}), iter([]), {"prompt": ["a"]}, 3])
 def test_empty_or_strange_data_never_falls_back_on_collected_traces(data):
     with pytest.raises(OutlenError, match=r"no rows were found|Give files, a DataFrame"):

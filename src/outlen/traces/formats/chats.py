@@ -120,6 +120,14 @@ class Context:
         )
 
 
+@dataclass
+class Conversation:
+    """What the exchanges of one row share, so that its other columns are searched for its texts only once."""
+
+    messages: list[dict[str, Any]]
+    extra: dict[str, Any] | None = None
+
+
 def start(system: Any) -> Context:
     text = content_text(system)
     return Context().then({"role": "system", "content": text}) if text else Context()
@@ -178,6 +186,7 @@ def transcript(messages: list[dict[str, Any]], shared: Exchange) -> Iterator[Exc
     part = _PART.fullmatch(name)
     shared["group"] = first(shared, "group") or (part[1] if part else opening if name.isdigit() else name or opening)
     context = start(shared.pop("system", None))
+    shared["conversation"] = Conversation(said)
     if all(item["role"] in ROLES and item["role"] != "assistant" for item in said):
         yield Bad("a conversation with no answer in it")
     # Where some answers have counts, those are the examples, and the others are only history.

@@ -221,7 +221,13 @@ def to_trace(exchange: Exchange, source: Origin, place: int, counter: TokenCount
         )
     if "extra" in exchange or "extra" in fields:
         extra = exchange.get("extra", {}) | fields.get("extra", {})
-        fields["extra"] = (extra if is_ours else extras.kept(extra, exchange, source)) or None
+        if whole := exchange.get("conversation"):
+            if whole.extra is None:
+                whole.extra = extras.kept(extra, {"sent": whole.messages.copy}, source)
+            extra = whole.extra
+        elif not is_ours:
+            extra = extras.kept(extra, exchange, source)
+        fields["extra"] = extra or None
     return Trace(**fields)
 
 
