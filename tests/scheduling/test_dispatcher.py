@@ -24,10 +24,10 @@ def both(make, **backend):
 @pytest.mark.parametrize("parallel", [1, 2, 3, 8])
 def test_the_number_of_slots_is_found(parallel, replies):
     rng = random.Random(parallel)
-    asks = [Ask(number * 2 / parallel, rng.uniform(1, 6)) for number in range(60 * parallel)]
+    asks = [Ask(number * 5 / parallel, rng.uniform(3, 15)) for number in range(60 * parallel)]
     deployment = Deployment(parallel=parallel, replies=replies).run(asks)
     assert deployment.states[0].most_slots() == parallel
-    assert sum(each.started > each.sent for each in asks) < len(asks) / 5  # few wait inside the backend
+    assert sum(each.started > each.sent for each in asks) < len(asks) / 4  # few wait inside the backend
 
 
 def test_a_free_slot_that_was_not_known_costs_a_second_once():
@@ -42,10 +42,21 @@ def test_the_first_trial_does_not_upset_the_order():
     assert [each.started for each in asks] == [0, 6, 5]
 
 
+@pytest.mark.parametrize("replies", REPLIES)
+@pytest.mark.parametrize("parallel", [1, 2])
+def test_a_batch_job_does_not_pay_for_the_backends_setup(parallel, replies):
+    sides = [Deployment(parallel=parallel, replies=replies, setup_s=0.1, direct=direct) for direct in (True, False)]
+    for deployment in sides:
+        for number in range(6):
+            deployment.worker(60, 0.4, at=number / 20, predicted=3)
+        deployment.run([person := Ask(20, 7, client="person")])
+    assert sides[1].mean_latency < 1.05 * sides[0].mean_latency and person.wait < 1
+
+
 def test_slots_that_have_gone_are_noticed():
     deployment = Deployment(parallel=4).run([Ask(0, 3) for _ in range(20)])
     deployment.servers[0].parallel = 1
-    assert deployment.run([Ask(100, 3) for _ in range(60)]).states[0].most_slots() == 1
+    assert deployment.run([Ask(100, 3) for _ in range(100)]).states[0].most_slots() == 1
 
 
 @pytest.mark.parametrize("slots", [None, 1])

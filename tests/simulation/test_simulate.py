@@ -113,6 +113,47 @@ def test_traces_replay_at_their_own_times_with_their_measured_service(simulate):
     assert simulate(*flags, "--ignore-timings", traces=traces).json["policies"]["fcfs"]["mean_wait_s"] == 0
 
 
+def questions(names):
+    """Recorded direct, a second apart: 20 s to read a document, or next to nothing if the last request had it."""
+    return [
+        Trace(
+            prompt=f"Notes on {name}. " * 600 + "?" * (number * 7 % 5) * 10 + str(number),
+            output_tokens=100,
+            max_tokens=100,
+            generation_ms=2000,
+            prefill_ms=50 if number and names[number - 1] == name else 20_000,
+            time=f"2026-01-01T00:00:{number:02}Z",
+        )
+        for number, name in enumerate(names)
+    ]
+
+
+def test_the_prompt_cache_is_modelled(simulate):
+    flags = ("--arrivals", "traces", "--json")
+    grouped, mixed = (simulate(*flags, traces=questions(names)).json for names in ("aaaabbbbcccc", "abc" * 4))
+    assert grouped["setup"]["prefill_tokens_per_second"] == pytest.approx(91, 0.02)
+    # Arrival order reads each document once in one case, and for every question in the other.
+    assert grouped["policies"]["fcfs"]["max_latency_s"] == pytest.approx(3 * 20 + 12 * 2 - 11, abs=8)
+    assert mixed["policies"]["fcfs"]["max_latency_s"] == pytest.approx(12 * 22 - 11, abs=2)
+    assert grouped["policies"]["predicted"]["gains"]["mean_wait_change"] == pytest.approx(0, abs=0.02)
+    assert mixed["policies"]["predicted"]["gains"]["mean_wait_change"] < -0.5
+    assert "the cache is modelled" in simulate("--requests", 200, "--slots", 2, traces=questions("abc" * 4)).out
+
+
+def test_the_bound_and_the_clients_are_modelled(simulate):
+    def longest(*flags, **extra):
+        def row(second, size, **fields):
+            moment = f"2026-01-01T00:{second // 60:02}:{second % 60:02}Z"
+            return Trace(prompt="a" * size, output_tokens=10 * size, generation_ms=1000 * size, time=moment, **fields)
+
+        flood = [row(max(second - 3, 0), 1) for second in range(200)]
+        found = simulate("--arrivals", "traces", "--json", *flags, traces=[*flood, row(9, 10, extra=extra)]).json
+        return found["policies"]["predicted"]["max_wait_s"]
+
+    assert 20 < longest() < 30 and longest("--max-overtake", 1000) > 150
+    assert longest(client="key-1") < 15  # which is then the flood's wait, behind the person
+
+
 def test_recorded_arrivals_are_stretched_only_when_a_load_is_given(simulate, tmp_path):
     (tmp_path / "times.csv").write_text("time\n" + "".join(f"{second}\n" for second in range(100)))
     flags, traces = ("--arrivals", tmp_path / "times.csv", "--seeds", 2, "--json"), toy_traces(output_tokens=60)
@@ -145,6 +186,7 @@ def test_kv_mode_compares_the_four_rules_and_copes_with_a_tiny_cache(simulate):
         "--load 0",
         "--load nan",
         "--ageing -1",
+        "--max-overtake nan",
         "--tokens-per-second inf",
         "--mix 1:1",
         "--mix 0:0:0",

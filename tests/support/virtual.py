@@ -71,6 +71,7 @@ class Deployment:
         self.states = [ReplicaState(number, slots) for number in range(replicas)]
         self.dispatcher = Dispatcher(policy, self.states, Rates(how.get("believed", SPEED)))
         self.direct, self.replies, self.asks = how.get("direct"), how.get("replies", "streamed"), []
+        self.setup_s = how.get("setup_s", 0)  # spent on each request before it joins the server's queue
         self._events, self._order, self._tickets, self.now = [], itertools.count(), {}, 0.0
         for state in self.states:
             state.swaps, state.residency.max_loaded = True, how.get("max_loaded")
@@ -129,11 +130,11 @@ class Deployment:
 
     def _forward(self, ask, number):
         ask.sent, ask.replica = self.now, number
-        self.servers[number].queue.append(ask)
+        self._at(self.now + self.setup_s, lambda: self.servers[number].queue.append(ask))
 
     def _start(self, server, ask, load_s, prefill_s):
         def begin():
-            ask.ticket.run.replica.began(ask.ticket.run, self.now, self.now)
+            ask.ticket.run.replica.first_output(ask.ticket.run, self.now)
 
         def end():
             ask.ended = self.now

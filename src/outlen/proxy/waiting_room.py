@@ -63,8 +63,7 @@ class WaitingRoom:
 
     def began(self, ticket: Ticket) -> None:
         if run := ticket.run:
-            now = time.monotonic()
-            run.replica.began(run, now, now)
+            run.replica.first_output(run, time.monotonic())
             if self.waiting:
                 self.dispatch()
 

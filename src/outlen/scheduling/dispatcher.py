@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outlen.scheduling.cache import cached_tokens, shared_tokens
-from outlen.scheduling.lanes import ReplicaState, Ticket
+from outlen.scheduling.lanes import ReplicaState, Room, Ticket
 from outlen.scheduling.policy import Policy, Queue
 from outlen.scheduling.rates import Rates, Timing
 
@@ -17,7 +17,7 @@ from outlen.scheduling.rates import Rates, Timing
 class _Opening:
     """The terms on which a replica could start a request for one LLM now."""
 
-    trial: bool = False  # the backend may turn out to have no room
+    room: Room = Room.free
     victims: Sequence[str] = ()  # the LLMs that it would evict
 
 
@@ -27,7 +27,7 @@ class _Bid:
     replica: ReplicaState
     ticket: Ticket
     cost_s: float
-    trial: bool
+    room: Room
 
 
 class Dispatcher:
@@ -48,7 +48,7 @@ class Dispatcher:
             bid = min(bids, key=lambda bid: bid.reluctance)
             bid.ticket.cost_s = bid.cost_s
             self.queue.start(bid.ticket)
-            bid.replica.start(bid.ticket, now, trial=bid.trial)
+            bid.replica.start(bid.ticket, now, bid.room)
             started.append(bid.ticket)
         return started
 
@@ -100,7 +100,7 @@ class Dispatcher:
         while offered:
             ticket = self.queue.choose(offered, self._slots())
             opening = openings[ticket.llm]
-            if opening.trial or not any(replica.lane(llm).running for llm in opening.victims):
+            if opening.room is Room.unknown or not any(replica.lane(llm).running for llm in opening.victims):
                 return self._offer(replica, ticket, opening)
             # It is next, so let the LLMs that it evicts finish what they have.
             offered = [each for each in offered if each.llm != ticket.llm and each.llm not in opening.victims]
@@ -113,8 +113,8 @@ class Dispatcher:
             lane, active = replica.lane(ticket.llm), len(replica.running())
             crowding_s = self.rates.speed(ticket.llm).seconds(0, ticket.expected_tokens) * active / replica.slots(lane)
             familiar = lane.cache.best_match(ticket.prefix)[0]
-            reluctance = opening.trial, bool(opening.victims), ticket.cost_s + crowding_s, -familiar, replica.used
-        return _Bid(reluctance, replica, ticket, ticket.cost_s, opening.trial)
+            reluctance = opening.room, bool(opening.victims), ticket.cost_s + crowding_s, -familiar, replica.used
+        return _Bid(reluctance, replica, ticket, ticket.cost_s, opening.room)
 
     def _awaits_home(self, ticket: Ticket, here: ReplicaState, now: float) -> bool:
         """Whether a busy replica that has its prompt cached should be free before this one could have read it."""
@@ -158,8 +158,11 @@ class Dispatcher:
 def _opening(replica: ReplicaState, llm: str, now: float) -> _Opening | None:
     lane, residency = replica.lane(llm), replica.residency
     if len(lane.running) >= replica.slots(lane):
-        untold = replica.told_slots is None and not replica.needs_load(llm)
-        return _Opening(trial=True) if untold and lane.learnt.may_try(len(lane.running), now) else None
+        if replica.told_slots is not None or replica.needs_load(llm):
+            return None
+        if lane.learnt.may_try(len(lane.running), now):
+            return _Opening(Room.unknown)
+        return _Opening(Room.taken) if replica.should_send_ahead(lane) else None
     if not replica.needs_load(llm):
         return _Opening()
     victims = residency.victims(llm)
@@ -168,7 +171,7 @@ def _opening(replica: ReplicaState, llm: str, now: float) -> _Opening | None:
         if residency.is_evicting(llm):
             return None  # it may well stay loaded, which the load under way is about to show
         if residency.might_fit(llm, now):
-            return _Opening(trial=True, victims=victims)
+            return _Opening(Room.unknown, victims)
         if any(len(each.running) >= replica.slots(each) for each in lanes):
             return None
     return _Opening(victims=victims)

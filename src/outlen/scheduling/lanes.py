@@ -3,12 +3,24 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 
 from outlen.scheduling.cache import Prefix, PromptCache, cached_tokens
 from outlen.scheduling.policy import Job
 from outlen.scheduling.rates import MAX_LLMS, Rates, Timing
 from outlen.scheduling.residency import Residency
 from outlen.scheduling.slots import SlotCount
+
+_SETUP_S = 0.1  # what Ollama spends on a request before it needs a slot, until its replies tell
+_SETUP_MATTERS = 0.03  # as a share of a request's time
+
+
+class Room(IntEnum):
+    """What a request will find at the backend."""
+
+    free = 0
+    unknown = 1  # it is sent to find out
+    taken = 2  # it is sent ahead, so that the backend can set it up meanwhile
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -29,6 +41,7 @@ class Lane:
     cache: PromptCache = field(default_factory=PromptCache)
     running: list[Ticket] = field(default_factory=list)
     fastest: float = 0.0  # tokens a second, of any whole reply
+    setup_s: float = _SETUP_S
 
 
 @dataclass(eq=False)
@@ -38,12 +51,13 @@ class Run:
     started: float
     ahead: list["Run"]  # those on the replica when it was sent, until it is seen to have begun
     position: int  # how many were then in its lane, itself included
-    trial: bool  # whether it may have to wait in the backend
+    room: Room
     loads: bool
     cached_tokens: float  # as supposed
     match: tuple[float, int]  # see PromptCache.best_match
     llm: str
     began: bool = False
+    entered: float = -math.inf  # when a slot came free for it, if it waited in the backend
     ended: float = math.inf
 
 
@@ -84,7 +98,15 @@ class ReplicaState:
         lane = self.lane(ticket.llm)
         return min(cached_tokens(ticket.prefix, lane.cache.kept(self.slots(lane))), ticket.context_tokens)
 
-    def start(self, ticket: Ticket, now: float, *, trial: bool) -> None:
+    def should_send_ahead(self, lane: Lane) -> bool:
+        """Ollama sets a request up while it waits for a slot. Holding each until a slot is free would leave the slot
+        idle for that long, which adds a fifth to a batch job's short requests."""
+        if self.told_slots is not None or len(lane.running) >= 2 * lane.learnt.count:
+            return False
+        brief_s = min(lane.setup_s / _SETUP_MATTERS, 2 * self._trial_pause_s)
+        return any(each.account.busy and each.account.last_s < brief_s for each in lane.running)
+
+    def start(self, ticket: Ticket, now: float, room: Room) -> None:
         lane, loads = self.lane(ticket.llm), self.needs_load(ticket.llm)
         if loads:
             lane.cache.clear()
@@ -94,7 +116,7 @@ class ReplicaState:
             now,
             ahead=[other.run for other in self.running() if other.run],
             position=len(lane.running) + 1,
-            trial=trial,
+            room=room,
             loads=loads,
             cached_tokens=self.cached(ticket),
             match=lane.cache.best_match(ticket.prefix),
@@ -106,7 +128,12 @@ class ReplicaState:
             self.residency.use(ticket.llm, now)
         self.used = now
 
-    def began(self, run: Run, by: float, now: float) -> None:
+    def first_output(self, run: Run, now: float) -> None:
+        # One that was sent ahead begins just as another ends, and the proxy may hear of the two in either order.
+        if run.room is not Room.taken:
+            self._began(run, now, now)
+
+    def _began(self, run: Run, by: float, now: float) -> None:
         """Its answer had begun `by` then. A backend starts requests in order, so those sent before it had begun too."""
         if run.began:
             return
@@ -119,19 +146,27 @@ class ReplicaState:
         """`timing` is None unless it ended with a whole answer."""
         run = ticket.run
         assert run is not None
+        lane, waited = run.lane, run.room is not Room.free
         if timing:
             # Without the server's word, an answer took at least half as long as the fastest so far would suggest.
-            least_s = timing.output_tokens / run.lane.fastest / 2 if run.lane.fastest else 0.0
-            self.began(run, max(now - (0.8 * timing.output_s or least_s), run.started), now)
-            if not run.loads and (timing.output_s or not run.trial):
-                run.lane.fastest = max(run.lane.fastest, timing.output_tokens / max(timing.total_s, 1e-6))
-            if timing.output_s or not run.trial:  # the proxy's own clock would count a wait inside the backend
+            least_s = timing.output_tokens / lane.fastest / 2 if lane.fastest else 0.0
+            output_s = timing.output_s or (timing.total_s - timing.first_output_s if timing.first_output_s else 0.0)
+            self._began(run, max(now - (output_s / 2 or least_s), run.started), now)
+            if not (run.loads or waited):
+                lane.fastest = max(lane.fastest, timing.output_tokens / max(timing.total_s, 1e-6))
+                if timing.output_s:
+                    lane.setup_s += (timing.total_s - timing.prefill_s - timing.output_s - lane.setup_s) / 4
+            if timing.output_s or not waited:  # the proxy's own clock would count a wait inside the backend
                 rates.learn(ticket.llm, _with_cache(ticket, run, timing, rates), swapped=run.loads)
         elif run.loads and not run.began:
             self.residency.failed(ticket.llm)
-        if len(run.lane.running) > self.slots(run.lane):
-            run.lane.learnt.pause(now)
-        run.lane.running.remove(ticket)
+        beyond = [each.run for each in lane.running[self.slots(lane) :] if each.run]
+        if any(each.room is Room.unknown for each in beyond):
+            lane.learnt.pause(now)
+        ticket.account.last_s = now - max(run.started, run.entered)
+        if beyond:
+            beyond[0].entered = now
+        lane.running.remove(ticket)
         run.ended, run.ahead, ticket.run = now, [], None
 
 

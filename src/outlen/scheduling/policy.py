@@ -62,7 +62,12 @@ class _Account:
     sent: int = 0
     in_a_row: int = 0  # each sent right after the last was sent or answered
     active: float = -math.inf  # when that last happened
+    last_s: float = math.inf  # how long its latest request held a slot
     served_s: float = 0.0  # while busy; busy clients share the slots evenly by it
+
+    @property
+    def busy(self) -> bool:
+        return self.tier % 2 == 1
 
 
 @dataclass(eq=False, slots=True)
@@ -104,7 +109,7 @@ class Queue(Generic[J]):
         account.in_a_row = account.in_a_row + 1 if job.arrived - account.active <= self._together_s else 1
         account.active = job.arrived
         busy = account.in_a_row >= slots + BUSY_AFTER_IN_A_ROW or account.sent >= slots + BUSY_AFTER_IN_ALL
-        if busy and not account.tier % 2:
+        if busy and not account.busy:
             peers = [other.served_s for other in self._accounts.values() if other.tier == account.tier + 1]
             account.tier, account.served_s = account.tier + 1, min(peers, default=0.0)
         job.account, job.allowance_s, job.counted = account, self.policy.max_overtake_s, job.arrived
@@ -148,7 +153,7 @@ class Queue(Generic[J]):
     def start(self, job: J) -> None:
         self.waiting.remove(job)
         insort(self._running, job, key=_ARRIVED)
-        if job.account.tier % 2:
+        if job.account.busy:
             job.account.served_s += job.cost_s
 
     def end(self, ended: J, now: float, rivals: Iterable[J], slots: int) -> None:

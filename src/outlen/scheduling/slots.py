@@ -11,7 +11,7 @@ class SlotCount:
     """Starts at one, and grows by trial: now and then a request is sent though every known slot is taken.
 
     If it runs beside the others, there are more slots. If not, it waits in the backend, which costs little, as it was
-    next in line anyway. Trials come ever more rarely while they fail, and double the count while they succeed.
+    next in line anyway. Trials come ever more rarely while they fail, and multiply the count while they succeed.
     """
 
     def __init__(self, pause_s: float) -> None:
@@ -25,7 +25,8 @@ class SlotCount:
         """Ask only when every known slot is taken and a request is waiting."""
         if self._trial_at == math.inf:
             self._trial_at = now + self._pause_s
-        return now >= self._trial_at and running < min(2 * self.count, MOST)
+        reach = 4 if self.count > 1 and not self._failures else 2
+        return now >= self._trial_at and running < min(reach * self.count, MOST)
 
     def next_trial(self, now: float) -> float:
         return self._trial_at if self._trial_at > now else math.inf
@@ -42,7 +43,7 @@ class SlotCount:
         """A request was sent to be the `sent_as`-th at once, and was seen to run as at least the `ran_as`-th."""
         if ran_as > self.count:
             self.count, self._failures, self._trial_at, self._seen = ran_as, 0, now, []
-        elif sent_as == self.count > 1:
+        elif sent_as >= self.count > 1:
             # The backend may have been restarted with fewer slots, or a trial misread.
             self._seen.append(ran_as)
             if len(self._seen) == _REVIEW_AFTER:
