@@ -1,5 +1,6 @@
 """The C shortcut gives what the parser gives, or declines."""
 
+import json
 import random
 import sys
 from types import MappingProxyType
@@ -50,6 +51,17 @@ def test_the_shortcut_agrees_with_the_parser():
             assert shortcut.shape_from(given) == shape_of(as_request(given)), messages
         taken += shortcut.tally(messages, shortcut._decode, shortcut._encode) is not None
     assert 2000 < taken < 5000
+
+
+def test_arguments_count_as_the_parser_compacts_them():
+    rng = random.Random(0)
+    pieces = [*' \n\t\0"\\,:[]{}-0.e1/', "\\n", "\\/", "\\u0041", "true", "null", "9" * 19, '"a":1,', '"a" : 2 ,']
+    whole = json.dumps({"a": 'x "y"\n\\', "b c": [0, -12, True, False, None, {"a": [1]}]})
+    for _ in range(8000):
+        at = rng.randrange(len(whole) + 1)
+        text = whole[:at] + "".join(rng.choices(pieces, k=rng.randrange(3))) + whole[at + rng.randrange(3) :]
+        messages = [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": text}]}, {"role": "tool"}]
+        assert shortcut.shape_from(messages) == shape_of(as_request(messages)), text
 
 
 def test_it_keeps_no_reference():

@@ -44,6 +44,42 @@ static Py_ssize_t text_size(Tally *t, PyObject *content) {
     return Py_MAX(size, 0);
 }
 
+static const char *past_spaces(const char *at, Py_ssize_t *spaces) {
+    while (*at == ' ' || *at == '\n') at++, ++*spaces;
+    return at;
+}
+
+/* Past a JSON value that compacting would change only by dropping spaces, which are counted. NULL for any other. */
+static const char *past_value(const char *at, Py_ssize_t *spaces, int depth) {
+    const char first = *(at = past_spaces(at, spaces)), *digits = at + (first == '-');
+    if (first == '"') {
+        for (at++; *at != '"'; at++) {
+            if (*at < ' ' || (*at == '\\' && (!*++at || !strchr("\"\\ntr", *at)))) return NULL;
+        }
+        at++;
+    } else if (first == '{' || first == '[') {
+        uint64_t keys = 0; /* a bit for each, by its hash: a repeated key would be dropped */
+        if (depth > 8) return NULL;
+        do {
+            if (first == '{') {
+                const char *key = past_spaces(at + 1, spaces);
+                unsigned hash = 0;
+                if (*key != '"' || !(at = past_value(key, spaces, depth)) || *at != ':') return NULL;
+                for (; key < at; key++) hash = *key == ' ' || *key == '\n' ? hash : hash * 31 + (unsigned)*key;
+                if (keys >> hash % 61 & 1) return NULL;
+                keys |= (uint64_t)1 << hash % 61;
+            }
+            if (!(at = past_value(at + 1, spaces, depth + 1))) return NULL;
+        } while (*at == ',');
+        if (*at++ != (first == '{' ? '}' : ']')) return NULL;
+    } else if (*digits >= '1' && *digits <= '9') {
+        for (at = digits; *at >= '0' && *at <= '9' && at < digits + 18;) at++;
+    } else if (!strncmp(at, "true", 4) || !strncmp(at, "null", 4)) at += 4;
+    else if (!strncmp(at, "false", 5)) at += 5;
+    else if (*at++ != '0') return NULL;
+    return past_spaces(at, spaces);
+}
+
 /* The characters of its name, and of its arguments as compact JSON. */
 static Py_ssize_t add_call(Tally *t, PyObject *item) {
     PyObject *function = get(t, item, FUNCTION), *call = function ? function : item;
@@ -53,6 +89,11 @@ static Py_ssize_t add_call(Tally *t, PyObject *item) {
     if (t->unusual |= !name || !PyUnicode_CheckExact(name) || PyList_Append(t->last_tools, name) < 0) return 0;
     size = PyUnicode_GetLength(name), t->calls++;
     if (!arguments) return size + 2;
+    if (PyUnicode_CheckExact(arguments) && PyUnicode_IS_ASCII(arguments)) { /* and so ends with a NUL */
+        const char *text = PyUnicode_DATA(arguments), *end = text + PyUnicode_GET_LENGTH(arguments);
+        Py_ssize_t spaces = 0;
+        if (past_value(text, &spaces, 0) == end) return size + (end - text) - spaces;
+    }
     Py_INCREF(arguments);
     value = PyUnicode_CheckExact(arguments) ? PyObject_CallOneArg(t->decode, arguments) : Py_NewRef(arguments);
     json = value ? PyObject_CallOneArg(t->encode, value) : NULL;

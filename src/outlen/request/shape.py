@@ -1,5 +1,6 @@
 """A request's shape: all that a model may know of it. It holds no text of answers, earlier turns or tool results."""
 
+import operator
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import msgspec
 
 from outlen.request.record import Request, Turn
 
+_name = operator.attrgetter("name")
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**31 - 1)]
 
 
@@ -74,7 +76,7 @@ def shape_of(request: Request, history: Shape | None = None) -> Shape:
         thinking=request.thinking,
         answer_format=request.answer_format,
         tools=len(request.tools) or None,
-        tool_names=tuple([tool.name for tool in request.tools]) or None,
+        tool_names=tuple(map(_name, request.tools)) or None,
         must_call_tool=request.must_call_tool,
         context_chars=len(request.system) + (history.context_chars or 0),
         turn=history.turn or 1,
@@ -111,7 +113,7 @@ def advance(before: Shape, turns: Iterable[Turn]) -> Shape:
             results = result_chars = 0
         chars += size
     if last_calls is not None:
-        last_tools = tuple([call.name for call in last_calls]) or None
+        last_tools = tuple(map(_name, last_calls)) or None
     return Shape(
         prompt=prompt,
         context_chars=chars,
