@@ -20,7 +20,7 @@ from outlen.zoo.folder import Folder
 from outlen.zoo.publish import remove_versions
 from support.toy import toy_version
 from support.training import ASKS, mean_expected, traffic
-from support.zoo import add
+from support.zoo import add, faulty_web, tree
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 _clock = count(int(datetime.now(UTC).timestamp()) - 86400)
@@ -43,7 +43,7 @@ def logged(monkeypatch):
     return outcomes
 
 
-def test_it_learns_once_rests_and_respects_a_rollback(cli, logged):
+def test_it_learns_once_rests_and_respects_a_rollback(cli, home, logged):
     rows = record(dated(traffic(200)))
     with ThreadPoolExecutor() as pool:
         both = list(pool.map(refresh.refresh, [RefreshOptions(domain="chat")] * 2))
@@ -53,6 +53,10 @@ def test_it_learns_once_rests_and_respects_a_rollback(cli, logged):
     model = outlen.load("chat@production")
     assert model.trained_on(rows) == [True] * 160 + [False] * 40
     assert model.manifest.metrics[model.variant]["tau"] == pytest.approx(won.comparison.candidate.tau)
+
+    with faulty_web(home / "zoo") as server:  # every file of a new version gets through the cache
+        assert cli("zoo", "pull", "chat", "--zoo", server.url, "--out", home / "pulled").code == 0
+    assert tree(home / "pulled") == tree(model.path) and "request.weights" in tree(model.path)
 
     assert cli("zoo", "rollback", "chat", "--json").json["version"] is None
     record(dated(traffic(60, seed=1)))

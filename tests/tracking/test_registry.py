@@ -60,6 +60,8 @@ def test_an_alias_reaches_mlflow_and_predicts_from_prompts(cli, tmp_path, client
     assert model.predict("four")["probabilities"][0] == list(outlen.load("toy:3").predict("four").probabilities)
 
     cli("zoo", "promote", "toy:1", "production")
+    cli("zoo", "promote", "toy:3", "production")
+    cli("zoo", "rollback", "toy")
     folder = Path(mlflow.artifacts.download_artifacts("models:/toy@production", dst_path=str(tmp_path / "got")))
     assert list(mlflow.pyfunc.load_model(str(folder)).predict(["four"])["expected_tokens"]) == [40]
     assert not [path for path in folder.rglob("*") if path.suffix in (".pkl", ".pickle")]
@@ -127,3 +129,6 @@ def test_the_mlproject_runs_and_the_ui_shows_its_run(cli, tmp_path, home):
         assert "another --port" in cli("ui", "--port", port).err
 
     assert cli("publish", manifest.parent, "--register", "--json").json["mlflow"]["registry"] == local_uri()
+    (registered,) = (home / "mlflow-artifacts").rglob("artifacts/version/manifest.json")
+    assert {"request.onnx", "request.weights"} < {path.name for path in registered.parent.iterdir()}
+    assert cli("zoo", "verify", registered.parent).code == 0

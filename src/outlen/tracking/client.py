@@ -99,10 +99,10 @@ def ensure_database() -> None:
     path = local_database()
     try:
         private_dir(path.parent)
-        if not (path.exists() and path.stat().st_size):
+        if _is_empty(path):
             with locked(path):
-                if not path.stat().st_size:
-                    write_files(path.parent, {path.name: _empty_database()})
+                if _is_empty(path):
+                    write_files(path.parent, {path.name: _new_database()})
         # On a file that is no database, MLflow would keep trying for minutes.
         with closing(sqlite3.connect(path, timeout=30)) as database:
             database.execute("select version_num from alembic_version")
@@ -110,7 +110,11 @@ def ensure_database() -> None:
         raise _explained(error) from error
 
 
-def _empty_database() -> bytes:
+def _is_empty(path: Path) -> bool:
+    return not (path.exists() and path.stat().st_size)
+
+
+def _new_database() -> bytes:
     from mlflow import MlflowClient
 
     with tempfile.TemporaryDirectory(prefix="outlen-", ignore_cleanup_errors=True) as scratch:
