@@ -203,7 +203,7 @@ def latency(file, port):
 def plot(results, file):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(3.6 * len(results), 5.2), layout="constrained")
+    figure = Figure(figsize=(max(3.4 * len(results), 8), 5.2), layout="constrained")
     axes = figure.subplots(2, len(results), sharex=True, sharey="row", squeeze=False)
     for one, order, level in zip(results, *axes, strict=True):
         ends = range(WINDOW // 2, len(one.actual) + 1, 10)
@@ -214,7 +214,7 @@ def plot(results, file):
         level.semilogy(ends, [one.ratio(end - WINDOW // 2, end) for end in ends], base=2)
         level.axhspan(1 - RATIO, 1 + RATIO, color="C2", alpha=0.15, lw=0)
         level.axvline(LEARNT_BY, color="C3", label="lengths double")
-        level.yaxis.set_major_formatter("{x:g}")
+        level.set_yticks(ticks := (0.5, 0.8, 1, 1.2, 2), labels=map(str, ticks))
         swaps = [at for at in range(1, len(one.versions)) if one.versions[at] != one.versions[at - 1]]
         order.vlines(swaps, 0, 0.06, "black", transform=order.get_xaxis_transform(), label="a new model")
         order.set_title(one.name)
@@ -222,7 +222,7 @@ def plot(results, file):
     axes[0, 0].set_ylabel(f"tau, last {2 * WINDOW} requests")
     axes[1, 0].set_ylabel(f"actual / predicted, last {WINDOW // 2}")
     handles = [handle for row in axes for handle in row[0].get_legend_handles_labels()[0]]
-    figure.legend(handles=handles, loc="outside lower center", ncols=min(5, 2 * len(results)), frameon=False)
+    figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(file, dpi=90)
 
 
