@@ -12,7 +12,7 @@ _FORMATS: dict[str, AnswerFormat] = {"json": "json", "json_object": "json", "jso
 
 def _nested(body: Mapping[str, Any], outer: str, inner: str) -> Any:
     value = body.get(outer)
-    return value.get(inner) if value and isinstance(value, Mapping) else None
+    return value.get(inner) if value and isinstance(value, (dict, Mapping)) else None
 
 
 def token_cap(body: Mapping[str, Any]) -> int | None:
@@ -23,7 +23,11 @@ def token_cap(body: Mapping[str, Any]) -> int | None:
 def first_cap(body: Mapping[str, Any], names: tuple[str, ...]) -> int | None:
     """Servers obey 50.0 as they do 50."""
     for name in names:
-        cap = _nested(body, *name.split(".")) if "." in name else body.get(name)
+        if "." in name:
+            outer, _, inner = name.partition(".")
+            cap = _nested(body, outer, inner) if outer in body else None
+        else:
+            cap = body.get(name)
         if cap is not None and type(cap) in (int, float) and 1 <= cap < 2**31:
             return int(cap)
     return None
@@ -79,7 +83,7 @@ def must_call_tool(body: Mapping[str, Any]) -> bool | None:
 def tools_offered(body: Mapping[str, Any]) -> tuple[Tool, ...]:
     given = body.get("tools") or body.get("functions")
     tools = []
-    for item in given if isinstance(given, list | tuple) else ():
+    for item in given if isinstance(given, (list, tuple)) else ():
         tool = item.get("function") or item if isinstance(item, dict) else None
         if isinstance(tool, dict):
             name = tool.get("name") or tool.get("type")  # a server's own tools have only a type
