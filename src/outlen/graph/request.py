@@ -89,6 +89,7 @@ def _text_features() -> dict[str, Feature]:
         return {f"cue: {cue}": 1, f"system cue: {cue}": 1}
 
     size, stated = {"prompt bytes": 1, "": -_USUAL_PROMPT}, {"stated length": 1, "": -_USUAL_STATED}
+    beyond = {"stated length": 1, "": -math.asinh(600)}
     return {
         **plain(*reader.SHAPE_NAMES, *(f"cue: {cue}" for cue in CUES)),
         **plain(*(f"system cue: {cue}" for cue in ("follows input", "summary", "label", "brief", "detail"))),
@@ -100,6 +101,7 @@ def _text_features() -> dict[str, Feature]:
         "prompt bytes, with a greeting": Feature(size, {"cue: greeting": 1}),
         "prompt bytes, with tools": Feature(size, {"has tools": 1, "has last_results": -1}),
         "prompt bytes, later": Feature(size, _CHAT),
+        "stated length, from 600": Feature(beyond, {name: 10 * weight for name, weight in beyond.items()}),
         "stated length, to write": Feature(stated, {"cue: writing": 1, "states a length": 2, "": -_TWICE_ONE}),
     }
 

@@ -101,6 +101,7 @@ def cross_validate(
         room = feature_set.whole_request and sum(forest.count for forest in base.trees) <= _MOST_BASE_TREES
         ready.append(whole)
         starts.append(whole if room else adapted)
+    starts = [replace(one, score=one.score + examples.source_levels(target - one.score)) for one in starts]
     starts.sort(key=lambda candidate: -examples.tau(candidate.score, target))
     return CrossValidation(feature_set, inputs, examples, target, ready, starts, seed)
 

@@ -49,9 +49,22 @@ class Examples:
     def tau(self, predicted: Floats, target: Floats) -> float:
         if self.source is None:
             return kendall_tau(predicted[self.scored], target[self.scored])
-        parts = [self.scored & (self.source == source) for source in np.unique(self.source[self.scored])]
+        # The made-up requests count as one more source, or nothing would be chosen for what only they show.
+        parts = [self.calibrated & (self.source == source) for source in np.unique(self.source[self.calibrated])]
         taus = [kendall_tau(predicted[part], target[part]) for part in parts]
         return float(np.average(taus, weights=[self.weight[part].sum() for part in parts]))
+
+    def source_levels(self, residual: Floats) -> Floats:
+        """The part of an out-of-fold residual that only says that the example's whole source was left out.
+
+        The final model has seen every source. Trees or a calibration that made up for this part would do it twice.
+        """
+        if self.source is None:
+            return np.zeros(len(residual))
+        weight = self.weight * self.scored
+        levels = np.bincount(self.source, weight * residual) / (np.bincount(self.source, weight) + 1e-9)
+        usual = np.average(residual, weights=self.weight)
+        return np.asarray(np.where(np.bincount(self.source, weight) > 0, levels - usual, 0)[self.source])
 
     def for_prompts(self) -> "Examples":
         """For a variant that reads only the prompt.

@@ -16,7 +16,7 @@ _LEAST_SLOPE = 0.02  # in log tokens for each standard deviation of the score; a
 _REACH = 6.0  # standard deviations; beyond them the outputs level off
 _RAREST = 0.05  # a class that is rarer counts as this common, or the slightest chance of it would win the label
 # The quantiles of the score at which the curves may bend, by how many examples it takes to afford them.
-_BENDS = {0: [0.5], 300: [0.25, 0.5, 0.75], 5000: [0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97]}
+_BENDS = {0: [0.5], 300: [0.25, 0.5, 0.75], 5000: [0.02, 0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.98]}
 _ENDS = (0.005, 0.995)  # beyond these quantiles there are too few examples to give a slope
 _BEYOND = 0.3  # the share of a slope that is carried on beyond them, since a wild score is more often wrong than right
 # Each loss is scaled to be about a log-likelihood, so that the priors below weigh the same against both.

@@ -34,7 +34,7 @@ def _scored(held: Sequence[Trace], family: Ints, key: Floats, thresholds: Thresh
 
 
 def model_scores(model: Model, held: Sequence[Trace], family: Ints, thresholds: Thresholds) -> dict[str, Any]:
-    said = model.predict_many(held)
+    said = model.predict_many(held, max_tokens=0)  # a cut-off answer is its cap, so clamping would flatter
     more: dict[str, Any] = {"p90": [p.p90_tokens for p in said]}
     if model.manifest.thresholds == thresholds:
         more |= {"probabilities": [p.probabilities for p in said], "labels": [LABELS.index(p.label) for p in said]}

@@ -22,6 +22,7 @@ _FLOOR = 5  # tokens; on a log scale, the difference between 1 and 5 would other
 _CEILING = 200_000  # tokens; a count above this is a logging error
 _DRAWS = 8
 _HALF_TRUSTED = 20  # with this many answers, all in atypical sources, an LLM gets half of its measured offset
+_FURTHEST = 0.4  # in log tokens; an LLM that is wordy around its tool calls need not be wordy in chat
 _FEWEST_TO_COMPARE = 5  # answers with thinking, and without
 LOG_SHARE = 0.5
 """The target is a blend. Ranks suit an order, but only log lengths tell 3,000 tokens from 1,000, or 3 from 30."""
@@ -102,6 +103,8 @@ def _published(offsets: Floats, authors: Authors) -> dict[str, float]:
         else:
             own = [at for at, (other, _) in enumerate(authors.levels) if other == name]
             offset = rows[own] @ offsets[own] / (rows[own].sum() + _HALF_TRUSTED)
+            if any(not source for _, source in authors.levels):
+                offset = np.clip(offset / 2, -_FURTHEST, _FURTHEST)
         factors[name] = round(float(np.exp(offset)), 4)
     return factors
 

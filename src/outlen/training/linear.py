@@ -20,7 +20,9 @@ STRENGTHS = (0.15, USUAL_STRENGTH, 1.8)
 _SHAPE_VARIANCE, _TELLING_VARIANCE, _FREE = 0.006, 0.05, 10.0
 _TRUST, _TRUST_VARIANCE = 0.9, 0.02  # the prior on the share of a base's score that carries over
 _LEAST_SPREAD = 0.15  # or standardising would blow up a nearly constant column
-_TOLERANCE = 3e-4  # of the solver; a tighter one changes no tau
+_TOLERANCE = 5e-4  # of the solver; a tighter one changes no tau
+# A column with a larger sum of squares is as good as unpenalised anyway, and would slow the solver severalfold.
+_MOST_ENERGY = 100.0
 _MOST_ENTRIES = 60_000_000  # in the matrix of one fit, at 8 bytes each; beyond that it is fitted on a sample
 
 
@@ -160,7 +162,8 @@ def _solve(
         matrix.eliminate_zeros()
         return matrix
 
-    deviations = np.sqrt(variance / USUAL_STRENGTH)
+    energy = np.einsum("r,rc->c", weight[rows], dense[rows] ** 2)
+    deviations = np.sqrt(np.minimum(variance / USUAL_STRENGTH, _MOST_ENERGY / (energy + 1e-9)))
     blocks = [
         scaled(one.terms.matrix[one.terms.of_example[rows]], root * one.gate[rows] * one.prior**0.5)
         for one in inputs.words
@@ -168,7 +171,8 @@ def _solve(
     blocks.append(scaled(sparse.csr_array(dense[rows] * deviations.astype(np.float32)), root))
     ends = np.cumsum([block.shape[1] for block in blocks])
     if nuisance is not None:
-        blocks.append(scaled(nuisance[rows].astype(np.float32), root * _FREE**0.5))
+        free = np.minimum(_FREE, _MOST_ENERGY / (nuisance[rows].power(2).T @ weight[rows] + 1e-9))
+        blocks.append(scaled((nuisance[rows] @ sparse.diags_array(free**0.5)).astype(np.float32), root))
     matrix = sparse.hstack(blocks, format="csr")
     del blocks
 
