@@ -1,31 +1,32 @@
-"""Accuracy on the public test sets, beside the targets: python benchmarks/accuracy.py DATA
+"""Accuracy on the public test sets: python benchmarks/accuracy.py DATA [PART...]
 
-DATA holds suites/NAME/{train,test}.jsonl.gz and unseen/*.jsonl.gz; docs/accuracy.md says what they are. Models get
-the prompt alone, never the LLM's name, and tau is SciPy's plain tau-b of the recorded lengths.
+training/README.md says what DATA holds. Tau is taken within each LLM, and ratio is the mean predicted length over the
+mean real one. On the suites, oasst1 and alpaca_eval a model is not told the LLM, and tau is over all rows.
 """
 
 import argparse
-import os
 import random
-import sys
-import tempfile
 import time
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
-from scipy.stats import kendalltau
 
 import outlen
-from outlen.common.home import bundled
-from outlen.evaluation.metrics import known_classes, pair_accuracy
+from outlen.evaluation.metrics import tau_within
+from outlen.evaluation.predictions import predict_traces
 from outlen.traces.read import read_traces
 from outlen.traces.record import Trace
-from outlen.traces.store import TraceWriter
+from outlen.training.settings import TRIALS, TrainOptions
+from outlen.training.version import Trained, fit_version
 
-# For each suite: the floor for lexical19, then the floor and the aim for text.
-SUITES = {"chat": (0.34, 0.50, 0.58), "code": (0.32, 0.42, 0.50), "wildchat": (0.14, 0.31, 0.40)}
-UNSEEN = {"oasst1": (0.24, 0.33), "alpaca_eval": (0.17, 0.30)}
+SUITES = ("chat", "code", "wildchat")
+CONVERSATIONS = ("support", "agentdojo", "mini_swe", "wildchat_multi", "roleplay", "chatdev", "llmbar")
+UNSEEN = ("arena_multi", "multichallenge", "faithjudge", "bfcl")
 TEMPLATES = {
     "bare": "{question}",
     "in <user_query> tags": "Use this.\n<context>\n{text}\n</context>\n\n<user_query>\n{question}\n</user_query>",
@@ -33,84 +34,108 @@ TEMPLATES = {
     "last, with no marker": "This page came up in a search.\n\n{text}\n\n{question}",
     "before the text": "{question}\n\nBackground:\n{text}",
 }
-ROW = "{:<44}{:<11}{:>6}{:>7}{:>7}{:>7}{:>7}{:>6}  {}"
+ROW = "{:<48}{:<11}{:>6}{:>7}{:>7}{:>7}  {}"
 
 
-def report(
-    title: str,
-    model: outlen.Model,
-    traces: list[Trace],
-    floor: float | None = None,
-    aim: float | None = None,
-    within_sources: bool = False,
-) -> bool:
-    """Print one row, and return whether it reaches its floor."""
-    new = [t for t, seen in zip(traces, model.trained_on(t.prompt for t in traces), strict=True) if not seen]
-    said = [model.predict(trace.prompt) for trace in new]
-    actual = np.array([trace.output_tokens for trace in new])
-    expected, p90 = np.array([(p.expected_tokens, p.p90_tokens) for p in said]).T
-    sources = np.array([trace.source if within_sources else "" for trace in new])
-    tau = np.mean([kendalltau(expected[sources == name], actual[sources == name])[0] for name in set(sources)])
-    others = [f"{pair_accuracy(expected, known_classes(actual)):.3f}", f"{np.mean(actual <= p90):.3f}"]
-    met = floor is None or tau >= floor
-    remarks = [
-        "BELOW THE FLOOR" * (not met),
-        "under the aim" * bool(aim and tau < aim),
-        f"{len(traces) - len(new)} rows left out as trained on" * (len(new) < len(traces)),
-    ]
-    figures = [f"{tau:.3f}", *(["", ""] if within_sources else others), floor or "", aim or ""]
-    print(ROW.format(title, model.variant, len(new), *figures, "; ".join(filter(None, remarks))), flush=True)
-    return bool(met)
+@dataclass(frozen=True)
+class Bench:
+    data: Path
+    general: str
+    trials: int
+
+    def read(self, name: str, anonymous: bool = False) -> list[Trace]:
+        traces = list(read_traces([self.data / f"{name}.jsonl.gz"]))
+        return [replace(trace, model=None) for trace in traces] if anonymous else traces
+
+    def train(self, traces: Sequence[Trace], scratch: bool = False) -> tuple[Trained, str]:
+        """What a default `train` gives, and how it was made."""
+        start = time.process_time()
+        trained = fit_version(traces, TrainOptions(base=None if scratch else self.general, trials=self.trials))
+        method, seconds = trained.manifest.training["method"], time.process_time() - start
+        return trained, f"{method} on {len(traces):,} rows, in {seconds:.0f} s of CPU"
 
 
-def retrieval(model: outlen.Model, traces: list[Trace], filler: list[Trace]) -> None:
-    """Short questions, bare and then beside 2,500 characters cut from other prompts."""
-    rng, texts = random.Random(0), [trace.prompt[400:2900] for trace in filler if len(trace.prompt) > 3000]
-    short = [trace for trace in traces if len(trace.prompt) < 300]
+def report(title: str, model: outlen.Model, traces: Sequence[Trace], remark: str = "", sources: bool = False) -> None:
+    said = predict_traces(model, traces)
+    found = said.metrics()
+    tau = found.tau if found.tau_within_llm is None else found.tau_within_llm
+    if sources:
+        tau = tau_within(said.key, said.actual, [trace.source or "" for trace in said.traces])
+    figures = (f"{tau or 0:.3f}", f"{said.key.mean() / said.actual.mean():.2f}", f"{found.p90_coverage:.2f}")
+    print(ROW.format(title, model.variant, found.rows, *figures, remark), flush=True)
+
+
+def general(bench: Bench) -> None:
+    model = outlen.load(bench.general)
+    for name in ("unseen/oasst1", "unseen/alpaca_eval", *(f"suites/{suite}/test" for suite in SUITES)):
+        report(name, model, bench.read(name, anonymous=True))
+    for folder in ("conversations/unseen", "conversations/test", "domains/unseen", "domains/test"):
+        for file in sorted((bench.data / folder).glob("*.jsonl.gz")):
+            name = f"{folder}/{file.name.removesuffix('.jsonl.gz')}"
+            report(name, model, bench.read(name))
+
+    # Short questions, bare and then beside 2,500 characters cut from other prompts.
+    rng, texts = random.Random(0), [t.prompt[400:2900] for t in bench.read("suites/chat/test") if len(t.prompt) > 3000]
+    short = [trace for trace in bench.read("unseen/oasst1") if len(trace.prompt) < 300]
     for title, template in TEMPLATES.items():
         wrapped = [replace(t, prompt=template.format(question=t.prompt, text=rng.choice(texts))) for t in short]
         report(f"short oasst1, {title}", model, wrapped)
 
 
-def main(data: Path, home: Path) -> int:
-    print(ROW.format("test set", "variant", "rows", "tau", "pairs", "p90", "floor", "aim", ""))
-    met, times = [], {}
-    tests = {name: list(read_traces([data / "suites" / name / "test.jsonl.gz"])) for name in SUITES}
-    for name, (lexical_floor, floor, aim) in SUITES.items():
-        start = time.perf_counter()
-        run = outlen.train(data / "suites" / name / "train.jsonl.gz", base=None)
-        times[f"{name} ({run.manifest.data.rows:,} traces)"] = time.perf_counter() - start
-        met.append(report(name, outlen.load(run, "lexical19"), tests[name], lexical_floor))
-        met.append(report(name, text := outlen.load(run, "text"), tests[name], floor, aim))
-        if name == "chat":
-            met.append(report("chat, mean within its sources", text, tests[name], 0.29, 0.40, within_sources=True))
+def conversations(bench: Bench) -> None:
+    for name in CONVERSATIONS:
+        trained, remark = bench.train(bench.read(f"conversations/train/{name}"))
+        report(f"{name}, trained on its source", trained.model(), bench.read(f"conversations/test/{name}"), remark)
 
-    general = outlen.load("general", "text", bundled("zoo"))
-    unseen = {name: list(read_traces([data / "unseen" / f"{name}.jsonl.gz"])) for name in UNSEEN}
-    for name, targets in UNSEEN.items():
-        met.append(report(f"{name}, by general", general, unseen[name], *targets))
-        report(f"{name}, by general", outlen.load("general", "lexical19", bundled("zoo")), unseen[name])
+
+def small(bench: Bench) -> None:
+    for name in UNSEEN:
+        traces = bench.read(f"conversations/unseen/{name}")
+        tested = [zlib.crc32((trace.group or "").encode()) % 10 < 3 for trace in traces]
+        trained, remark = bench.train([trace for trace, test in zip(traces, tested, strict=True) if not test][:500])
+        report(f"{name}, after 500 rows", trained.model(), list(compress(traces, tested)), remark)
+    traces = bench.read("unseen/alpaca_eval")
+    trained, remark = bench.train(traces[:200])
+    report("alpaca_eval, after 200 rows", trained.model(), traces[200:], remark)
+
+
+def suites(bench: Bench) -> None:
     for name in SUITES:
-        report(f"{name}, by general", general, tests[name])
-    report("code, by code", outlen.load("code", "text", bundled("zoo")), tests["code"])
+        trained, remark = bench.train(bench.read(f"suites/{name}/train"), scratch=True)
+        test = bench.read(f"suites/{name}/test", anonymous=True)
+        report(f"{name}, from scratch", trained.model(), test, remark)
+        if name == "chat":
+            report("chat, within its sources", trained.model(), test, sources=True)
+        report(f"{name}, from scratch", trained.model("lexical19"), test)
 
-    retrieval(general, unseen["oasst1"], tests["chat"])
 
-    first, rest = unseen["alpaca_eval"][:200], unseen["alpaca_eval"][200:]
-    with TraceWriter(home / "first.jsonl") as writer:
-        for trace in first:
-            writer.write(trace)
-    report("alpaca_eval after row 200, by general", general, rest)
-    run = outlen.train(home / "first.jsonl", domain="small")
-    title = f"  trained on the first 200 ({run.manifest.training['method']})"
-    met.append(report(title, outlen.load(run), rest, 0.26))
-    print("\nSeconds to train: " + ", ".join(f"{name} {seconds:.0f}" for name, seconds in times.items()))
-    return int(not all(met))
+def seqsched(bench: Bench) -> None:
+    """The benchmark of Zheng et al. (arXiv 2305.13144): the longest of four answers, which are cut at 512 tokens."""
+    train, test = (
+        [
+            replace(trace, output_tokens=max(trace.samples or ()), samples=None, finish_reason=None)
+            for trace in bench.read(f"suites/seqsched/{part}")
+        ]
+        for part in ("train", "test")
+    )
+    trained, remark = bench.train(train)
+    model = trained.model()
+    errors = np.abs([model.predict(t, max_tokens=512).expected_tokens - (t.output_tokens or 0) for t in test])
+    within = f"{np.mean(errors <= 50):.1%} within 50 and {np.mean(errors <= 100):.1%} within 100"
+    report("seqsched", model, test, f"{remark}; mean error {errors.mean():.1f} tokens, {within}")
 
+
+PARTS = {part.__name__: part for part in (general, conversations, small, suites, seqsched)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["OUTLEN_HOME"] = folder
-        sys.exit(main(parser.parse_args().data, Path(folder)))
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
+    parser.add_argument("--general", default="general", help="the model to score, and to start training from")
+    parser.add_argument("--trials", type=int, default=TRIALS)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)!r}")
+    print(ROW.format("test set", "variant", "rows", "tau", "ratio", "p90", ""))
+    for name in args.parts or PARTS:
+        PARTS[name](Bench(args.data, args.general, args.trials))

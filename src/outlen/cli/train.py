@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import msgspec
 import typer
-from rich.table import Table
 
-from outlen.cli.common import Json, Zoo, err, note, out, print_json, printable, warn
+from outlen.cli.common import Json, Zoo, err, note, out, print_json, print_table, printable, warn
 from outlen.cli.traces import Files, Where, reads_traces
 from outlen.common.classes import LABELS, Thresholds
+from outlen.common.table import Table
 from outlen.errors import UsageError, needs_extra
 from outlen.traces.options import ReadOptions
 from outlen.training.settings import TRIALS, Run, TrainOptions
@@ -122,15 +122,6 @@ def _progress() -> Iterator[Callable[[str], None]]:
     yield say
 
 
-def _table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for at, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if at else "left", no_wrap=not at)
-    for row in rows:
-        table.add_row(*row)
-    return table
-
-
 def _choice(manifest: Manifest) -> str:
     facts = manifest.training
     names = {method: text.format(base=facts["base"]) for method, text in _METHODS.items()}
@@ -145,11 +136,12 @@ def _summarise(result: Run) -> None:
     out.print(f"Trained {manifest.name} on {data.train_rows:,} traces. {_choice(manifest)}")
     out.print(f"\nScores on {which} {data.test_rows:,} held-out traces (tau: 0 is chance, 1 is a perfect order):")
     headings = ("", "Kendall's\ntau-b", "95%\ninterval", "Pair\naccuracy", "Balanced\naccuracy", "p90\ncoverage")
-    out.print(_table(headings, [(name.removeprefix("baseline: "), *rest) for name, *rest in card.score_rows(manifest)]))
+    scores = [(name.removeprefix("baseline: "), *rest) for name, *rest in card.score_rows(manifest)]
+    print_table(Table("", headings, scores))
     if confusion := manifest.metrics[manifest.default_variant]["confusion"]:
         out.print(f"\nConfusion matrix of {manifest.default_variant}:")
         rows = [(f"was {label}", *map(str, row)) for label, row in zip(LABELS, confusion, strict=True)]
-        out.print(_table(("", *(f"said {label}" for label in LABELS)), rows))
+        print_table(Table("", ("", *(f"said {label}" for label in LABELS)), rows))
 
 
 def register(app: typer.Typer, bench: typer.Typer) -> None:

@@ -24,6 +24,7 @@ class Candidate:
     features: Floats
     score: Floats
     strength: float | None = None
+    shifts: Floats | None = None  # see Linear
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,19 @@ class CrossValidation:
     def with_trees(self, start: Candidate, settings: TreeSettings, rows: Flags | None = None) -> Floats:
         """Out-of-fold scores, with trees fitted to what `start` gets wrong. `rows` limits what they are fitted on."""
         score = start.score.copy()
-        for fit, held in self.examples.splits():
+        for fold, (fit, held) in enumerate(self.examples.splits()):
             fit &= True if rows is None else rows
-            booster = fit_regressor(*self._residuals(start, fit), self.sized(settings), self.seed)
+            # The other folds' scores were fitted on this one. Trees would learn to undo that, and so seem to do harm.
+            nested = start.score + (0 if start.shifts is None else start.shifts[fold])
+            booster = fit_regressor(
+                *self._residuals(replace(start, score=nested), fit), self.sized(settings), self.seed
+            )
             score[held] += margins(booster, start.features, held)
         return score
 
     def _residuals(self, start: Candidate, rows: Flags | slice) -> tuple[Floats, Floats, Floats]:
         residual = self.target - start.score
+        residual -= self.examples.source_levels(residual)
         residual -= np.average(residual, weights=self.examples.weight)
         return start.features[rows], residual[rows], self.examples.weight[rows]
 
@@ -89,11 +95,12 @@ def cross_validate(
     strengths: Sequence[float] = STRENGTHS,
 ) -> CrossValidation:
     ready = [_length(feature_set, inputs, examples, target)]
-    starts = [_from_linear("scratch", feature_set, inputs, fit_linear(inputs, examples, target, strengths=strengths))]
+    fit = fit_linear(inputs, examples, target, strengths=strengths, nested=True)
+    starts = [_from_linear("scratch", feature_set, inputs, fit)]
     if base:
         features = base.features(examples.requests)
         ready.append(Candidate("rescale", base, features, base.score(features)))
-        fit = fit_linear(inputs, examples, target, base=ready[-1].score, strengths=strengths)
+        fit = fit_linear(inputs, examples, target, base=ready[-1].score, strengths=strengths, nested=True)
         adapted = _adapted(_from_linear("adapt", feature_set, inputs, fit), fit, base, features)
         # The base's trees know things, such as stated lengths, that a few hundred examples can't teach again.
         ranker = replace(adapted.ranker, trees=tuple(forest.scaled(fit.trust) for forest in base.trees))
@@ -108,7 +115,7 @@ def cross_validate(
 
 def _from_linear(method: str, feature_set: FeatureSet, inputs: Inputs, fit: Linear) -> Candidate:
     ranker = Ranker(feature_set, fit.words, inputs.weights(fit.coefficients))
-    return Candidate(method, ranker, inputs.features(fit.views), fit.score, fit.strength)
+    return Candidate(method, ranker, inputs.features(fit.views), fit.score, fit.strength, fit.shifts)
 
 
 def _adapted(correction: Candidate, fit: Linear, base: Ranker, base_features: Floats) -> Candidate:

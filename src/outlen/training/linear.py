@@ -1,5 +1,6 @@
 """The linear part of a score, with the out-of-fold values that everything later is stacked on."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -67,6 +68,7 @@ class Linear:
     views: Floats  # [examples, word scores]
     score: Floats
     trusts: Floats
+    shifts: Floats  # [folds, examples]: how the whole score moves when that fold, too, is not fitted on
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,12 @@ def fit_linear(
     base: Floats | None = None,
     nuisance: sparse.csr_array | None = None,
     strengths: Sequence[float] = STRENGTHS,
+    nested: bool = False,
 ) -> Linear:
     """Fit `target` by ridge regression, on top of the `base` score if there is one.
 
-    `nuisance` columns may explain part of the target, but are left out of the result.
+    `nuisance` columns may explain part of the target, but are left out of the result. Without `nested`, the
+    shifts are 0.
     """
     strengths = strengths if inputs.words else [USUAL_STRENGTH]
     dense, variance, spread = _dense(inputs, base)
@@ -101,31 +105,39 @@ def fit_linear(
     def trust_of(weights: _Weights) -> float:
         return 0.0 if base is None else _TRUST + float(weights.dense[-1] / spread[-1])
 
+    def predicted(fit: _Weights, rows: Flags) -> tuple[Floats, Floats]:
+        """The word scores, and the score without the base's part."""
+        scores = zip(inputs.words, fit.words, strict=True)
+        found = [one.terms.view_scores(rows, w) * one.gate[rows, None] for one, w in scores]
+        views = np.hstack([np.zeros((rows.sum(), 0)), *found])
+        score = views.sum(axis=1) + np.einsum("rc,c->r", dense[rows, : columns + 1], fit.dense[: columns + 1])
+        # The base's column was centred, so a fold's own trust must not shift its scores as a whole.
+        return views, score - trust_of(fit) * start.mean()
+
     def out_of_fold(fits: Sequence[_Weights]) -> tuple[Floats, Floats, Floats]:
         views, score, trusts = np.zeros((len(target), inputs.views)), np.zeros(len(target)), np.zeros(len(target))
         for (_, held), fit in zip(examples.splits(), fits, strict=True):
-            found = [
-                one.terms.view_scores(held, w) * one.gate[held, None]
-                for one, w in zip(inputs.words, fit.words, strict=True)
-            ]
-            views[held] = np.hstack(found) if found else 0
-            score[held] = np.einsum("rc,c->r", dense[held, : columns + 1], fit.dense[: columns + 1])
-            trusts[held] = trust_of(fit)
-        # The base's column was centred, so a fold's own trust must not shift its scores as a whole.
-        return views, score + views.sum(axis=1) - trusts * start.mean(), trusts
+            (views[held], score[held]), trusts[held] = predicted(fit, held), trust_of(fit)
+        return views, score, trusts
 
     by_strength = zip(*(solved(fit, strengths) for fit, _ in examples.splits()), strict=True)
     strength, (views, score, trusts) = max(
         zip(strengths, map(out_of_fold, by_strength), strict=True),
         key=lambda tried: examples.tau(tried[1][1] + tried[1][2] * start, target),
     )
+    shifts = np.zeros((examples.fold_count, len(target)))
+    for pair in itertools.combinations(range(examples.fold_count), 2) if nested and examples.fold_count > 2 else ():
+        (fit,) = solved(~np.isin(examples.fold, pair), [strength])
+        for unseen, fold in (pair, pair[::-1]):
+            rows = examples.fold == fold
+            shifts[unseen, rows] = predicted(fit, rows)[1] - score[rows] + (trust_of(fit) - trusts[rows]) * start[rows]
     (final,) = solved(np.ones(len(target), bool), [strength])
     coefficients = final.dense[:columns] / spread[:columns]
     # On the final model's footing: it has no intercept, and its columns are not centred.
     score += inputs.shape.mean(axis=0, dtype=float) @ coefficients - final.dense[columns]
     score += trust_of(final) * start.mean()
     words = {one.name: one.terms.words(w) for one, w in zip(inputs.words, final.words, strict=True)}
-    return Linear(words, coefficients, trust_of(final), strength, views, score, trusts)
+    return Linear(words, coefficients, trust_of(final), strength, views, score, trusts, shifts)
 
 
 def _dense(inputs: Inputs, base: Floats | None) -> tuple[Floats, Floats, Floats]:
