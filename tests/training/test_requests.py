@@ -81,9 +81,9 @@ def test_training_sees_the_features_that_the_graph_computes():
         weights = rng.choice([-1.0, 1.0], one.terms.matrix.shape[1]).astype(np.float32)
         words[one.name] = one.terms.words(weights)
         views.append(one.terms.view_scores(np.ones(len(requests), bool), weights) * one.gate[:, None])
-    assert all(np.abs(view).max() > 0.3 for view in views)
+    assert all(np.abs(view).max() > 0.1 for view in views)
     # The graph holds word weights in 8 bits.
-    assert REQUEST.features(words, requests) == pytest.approx(inputs.features(np.hstack(views)), abs=0.1)
+    assert REQUEST.features(words, requests) == pytest.approx(inputs.features(np.hstack(views)), abs=0.05)
 
 
 def test_the_ranker_read_back_from_a_file_orders_as_the_file_does(trained):

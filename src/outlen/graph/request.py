@@ -71,7 +71,7 @@ def _word_features() -> dict[str, Feature]:
     views = reader.FEATURE_NAMES[: len(reader.VIEWS)]
     # The words of a text that is to be translated or labelled are about something else than the answer.
     asks = {"": 1, "has last_results": -0.8, "cue: follows input": -0.6}
-    asks |= {"system cue: follows input": -0.6, "system cue: label": -0.5}
+    asks |= {"system cue: follows input": -0.6, "system cue: label": -0.7}
     return {
         **{name: Feature({name: 1}, asks) for name in views},
         **{f"system {name}": Feature({f"system {name}": 1}, _SYSTEM) for name in views},
@@ -137,6 +137,7 @@ def _count_features() -> dict[str, Feature]:
         "previous prompt": Feature({"previous_prompt_chars": 1, "": -_USUAL_PROMPT}, _ASKED),
         "prompt over the previous one": Feature({"prompt bytes": 1, "previous_prompt_chars": -1}, _ASKED),
         **{f"previous answer, with cue: {cue}": Feature(previous, after(cue)) for cue in ("more", "greeting")},
+        "a greeting, later": Feature({"": 1}, {**after("greeting"), "tokens, to 60": -1, "": 2}),
         "a follow-up to rewrite": Feature({"": 1}, {**after("follows input"), "tokens, to 60": -1, "": 2}),
     }
 

@@ -175,7 +175,7 @@ def _summarising(w: _Writer) -> Trace:
 
 def _greeting(w: _Writer) -> Trace:
     w.short()
-    return w.made_up(w.say(w.rng.choice(["greeting", "greeting", "thanks"])), 22, system=w.sometimes_system())
+    return w.made_up(w.say(w.rng.choice(["greeting"] * 4 + ["thanks"] * 2 + ["sum"])), 22, system=w.sometimes_system())
 
 
 def _following_up(w: _Writer) -> Trace:
@@ -193,13 +193,13 @@ def _following_up(w: _Writer) -> Trace:
 
 def _calling(w: _Writer) -> Trace:
     """A call is its tool's name and arguments, which repeat parts of the request."""
-    w.short()
     names = w.rng.choices(list(_wordings()["tools"]), k=w.rng.choice([1, 1, 1, 1, 2, 3]))
     first, *others = (w.fill(w.rng.choice(_wordings()["tools"][name])) for name in names)
-    prompt = first + "".join(w.say("also") + other[0].lower() + other[1:] for other in others)
+    prompt = first + "".join(w.say("also") + more[0].lower() + more[1:] for more in others)
     forced = w.rng.random() < 0.25
-    if forced and w.rng.random() < 0.6:
-        prompt = w.short().prompt
+    other = w.short()
+    if w.rng.random() < 0.5 and (forced or (other.output_tokens or 0) < 150):  # a plain question is looked up
+        prompt, names = other.prompt, names[:1]
     fields = w.tools(*names) | {"must_call_tool": forced or None, "system": w.sometimes_system()}
     return w.made_up(prompt, 10 + 22 * len(names) + 0.6 * _tokens(prompt), **fields)
 

@@ -20,7 +20,7 @@ _BENDS = {0: [0.5], 300: [0.25, 0.5, 0.75], 5000: [0.02, 0.05, 0.1, 0.25, 0.5, 0
 _ENDS = (0.005, 0.995)  # beyond these quantiles there are too few examples to give a slope
 _BEYOND = 0.3  # the share of a slope that is carried on beyond them, since a wild score is more often wrong than right
 # Each loss is scaled to be about a log-likelihood, so that the priors below weigh the same against both.
-_POISSON_SCALE = 3  # lengths scatter by about 0.6 of their mean, and 1 / 0.6² is about 3
+_GAMMA_SHAPE = 3  # lengths scatter by about 0.6 of their mean, and 1 / 0.6² is about 3
 _PINBALL_SCALE = 8  # the mean pinball loss at the 90th percentile is about 1/8 of a log unit
 _SMOOTHING = 0.02  # log tokens; rounds the pinball loss's corner, which L-BFGS cannot cross
 _STIFFNESS = 8  # neighbouring slopes are expected to differ by 1/8, and the classifier to move p90 by as little
@@ -67,10 +67,10 @@ def fit_heads(raw: Floats, lengths: Floats, weight: Floats, thresholds: Threshol
     classes, logs = classes_of(lengths, thresholds), np.log(lengths)
     typical = np.average(lengths, weights=weight)
 
-    def poisson(predicted: Floats) -> tuple[Floats, Floats]:
-        # Its minimum is the mean, whatever the distribution.
-        grown, scale = np.exp(np.minimum(predicted, 30)), _POISSON_SCALE / typical  # a trial step must not overflow
-        return scale * (grown - lengths * predicted), scale * (grown - lengths)
+    def gamma(predicted: Floats) -> tuple[Floats, Floats]:
+        # Its minimum is the mean, whatever the distribution, and it takes short answers as seriously as long ones.
+        ratio = np.exp(np.minimum(logs - predicted, 30))  # a trial step must not overflow
+        return _GAMMA_SHAPE * (ratio + predicted), _GAMMA_SHAPE * (1 - ratio)
 
     def pinball(predicted: Floats) -> tuple[Floats, Floats]:
         over = predicted - logs
@@ -78,7 +78,7 @@ def fit_heads(raw: Floats, lengths: Floats, weight: Floats, thresholds: Threshol
         return _PINBALL_SCALE * loss, _PINBALL_SCALE * (expit(over / _SMOOTHING) - 0.9)
 
     # The mean depends on the score alone, so that it orders requests exactly as the score does.
-    mean = np.append(_rising(basis[:, : 1 + pieces], pieces, weight, poisson, np.log(typical)), [0, 0])
+    mean = np.append(_rising(basis[:, : 1 + pieces], pieces, weight, gamma, np.log(typical)), [0, 0])
     p90 = _rising(basis, pieces, weight, pinball, float(np.quantile(logs, 0.9)))
     shares = np.bincount(classes, weight, 3) / weight.sum()
     # A logistic distribution with the errors' interquartile range says how the odds move when lengths are scaled.

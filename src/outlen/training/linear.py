@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 from sklearn.linear_model import Ridge
-from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from outlen.graph.reader import Words
 from outlen.training.arrays import Flags, Floats
@@ -25,6 +25,7 @@ _TOLERANCE = 5e-4  # of the solver; a tighter one changes no tau
 # A column with a larger sum of squares is as good as unpenalised anyway, and would slow the solver severalfold.
 _MOST_ENERGY = 100.0
 _MOST_ENTRIES = 60_000_000  # in the matrix of one fit, at 8 bytes each; beyond that it is fitted on a sample
+_THREADS = ThreadpoolController()
 
 
 @dataclass(frozen=True)
@@ -190,7 +191,7 @@ def _solve(
 
     found = []
     # BLAS adds in another order with more threads, and training must be repeatable.
-    with threadpool_limits(1):
+    with _THREADS.limit(limits=1):
         for strength in strengths:
             ridge = Ridge(1 / strength, fit_intercept=False, copy_X=False, solver="lsqr", tol=_TOLERANCE)
             *words, others, _ = np.split(ridge.fit(matrix, (target[rows] * root).astype(np.float32)).coef_, ends)
