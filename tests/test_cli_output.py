@@ -1,12 +1,15 @@
 import io
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 import pytest
+import typer
 from rich.console import Console
 
+from outlen.cli import app
 from outlen.cli.common import print_json, print_table
 from outlen.common.table import Table
 
@@ -50,3 +53,10 @@ def test_records_print_as_json_objects(capsys):
 
     print_json({"result": Outer([Inner(Path("a"))])})
     assert json.loads(capsys.readouterr().out) == {"result": {"parts": [{"path": "a"}]}}
+
+
+def test_help_lists_every_command_in_the_order_of_use(cli):
+    text = cli("--help").out
+    listed = re.findall(r"^  ([a-z][a-z-]+)  +[A-Z]", text, re.MULTILINE)
+    assert sorted(listed) == sorted(typer.main.get_command(app).commands)
+    assert listed[0] == "collect-traces" and "--learn" in text and "..." not in text.partition("\n")[2]

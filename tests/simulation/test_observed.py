@@ -246,7 +246,13 @@ def test_recorded_traces_are_ranked_by_the_model_that_is_named(cli, tmp_path):
     assert "Switching outlen on would do harm." in cli("waits", file, "--model", wrong).out
 
 
-@pytest.mark.parametrize(("fields", "why"), [({"origin": "replay"}, "replayed"), ({"time": None}, "have no `time`")])
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({"origin": "replay"}, "replayed"),
+        *(({"time": time}, "have no `time`") for time in (None, "0001-01-01T00:00:00+05:00")),
+    ],
+)
 def test_traces_without_waits_get_the_way_on(cli, tmp_path, fields, why):
     result = cli("waits", write_traces(tmp_path / "t.jsonl", Day(30).traces("recorded", **fields)))
     assert result.code == 1 and why in result.err and "--shadow" in result.err

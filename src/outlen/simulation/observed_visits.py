@@ -22,6 +22,7 @@ UNMARKED = "unmarked"  # from the first release's `serve`, which did not note wh
 NOISE_S = 0.02
 """A shorter wait is the clocks' rounding, or a backend's bookkeeping."""
 MAX_LABEL = 80
+_LATEST = 2**33  # the year 2242; logs write the year 1, 1970 or 9999 for "no time"
 _CHECKED_PROMPTS = 1000  # enough to tell whether the model was trained on these traces
 
 
@@ -99,7 +100,7 @@ class TraceVisits:
             served = held >= 0 or predictor is not None
             if trace.origin == "replay":
                 self.left_out["replayed"] += 1
-            elif arrived is None or trace.latency_ms is None:
+            elif arrived is None or not 0 < arrived < _LATEST or trace.latency_ms is None:
                 self.left_out["untimed"] += 1
             elif trace.status == "error" and not served and not trace.output_tokens:
                 self.left_out["refused"] += 1
