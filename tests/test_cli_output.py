@@ -1,6 +1,8 @@
 import io
 import json
 import re
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,3 +62,8 @@ def test_help_lists_every_command_in_the_order_of_use(cli):
     listed = re.findall(r"^  ([a-z][a-z-]+)  +[A-Z]", text, re.MULTILINE)
     assert sorted(listed) == sorted(typer.main.get_command(app).commands)
     assert listed[0] == "collect-traces" and "--learn" in text and "..." not in text.partition("\n")[2]
+
+
+def test_help_loads_nothing_heavy():
+    code = "import sys, outlen.cli; print(*{'numpy', 'onnxruntime', 'aiohttp', 'jinja2', 'pandas'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
