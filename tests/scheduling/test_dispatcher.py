@@ -117,6 +117,14 @@ def test_a_short_request_does_not_evict_what_many_wait_for():
     assert max(asks, key=lambda each: each.started) is asks[-1]
 
 
+@pytest.mark.parametrize(("keeps", "first"), [(1, "Hello"), (16, "Document a")])
+def test_an_older_prompt_counts_as_cached_only_where_replies_showed_that(keeps, first):
+    earlier = [Ask(40 * number, 1, document(name, number)) for number, name in enumerate("abab")]
+    asks = [Ask(200, 5, document("b", 9)), Ask(201, 8, "Hello"), Ask(201, 1, document("a", 9))]
+    Deployment(slots=1, keeps=keeps).run(earlier + asks)
+    assert min(asks[1:], key=lambda each: each.started).text.startswith(first)
+
+
 def agent(name, steps, at, pause=0.5):
     def step(now, number=0):
         text = document(name, tokens=1500 + 200 * number).removesuffix("Question ")
@@ -141,11 +149,8 @@ def test_an_agent_beside_chat_is_no_slower(keeps):
 
 
 def test_a_conversation_goes_back_to_its_replica():
-    deployment = Deployment(slots=1, replicas=3).run([agent(name, 6, at, pause) for name, at, pause in TALKS])
+    deployment = Deployment(slots=1, replicas=3).run([agent("x", 6, 0, 1), agent("y", 6, 0, 7), agent("z", 6, 0, 11)])
     assert sorted({(each.client, each.replica) for each in deployment.asks}) == [("x", 0), ("y", 1), ("z", 2)]
-
-
-TALKS = [("x", 0, 1), ("y", 0, 7), ("z", 0, 11)]
 
 
 @pytest.mark.parametrize(("busy_s", "replica"), [(3, 0), (60, 1)])

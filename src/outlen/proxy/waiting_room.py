@@ -32,7 +32,8 @@ class _Place:
 class WaitingRoom:
     def __init__(self, pool: Pool, policy: Policy, slots: int | None, max_queue: int) -> None:
         self._pool, self._slots, self._max_queue = pool, slots, max_queue
-        self.states = [ReplicaState(number, slots, policy.together_s) for number in range(len(pool.replicas))]
+        pause_s = max(policy.together_s, 0.1)  # with no pause, trials would never become rarer
+        self.states = [ReplicaState(number, slots, pause_s) for number in range(len(pool.replicas))]
         self.rates = Rates()
         self._dispatcher = Dispatcher(policy, self.states, self.rates)
         self._places: dict[Ticket, _Place] = {}  # of all that wait or run
