@@ -68,8 +68,7 @@ def show_features(
         writer.writerows([features.NAMES, first])
         writer.writerows(rows)
     else:
-        for name, value in zip(features.NAMES, next(rows), strict=True):
-            print(f"{name:<23}{value}")
+        print_blocks(Table("", ("", ""), list(zip(features.NAMES, map(str, next(rows)), strict=True))))
 
 
 def _parse_sizes(sizes: str) -> list[int]:
