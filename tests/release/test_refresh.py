@@ -152,9 +152,9 @@ def test_old_versions_go_but_never_the_users_nor_an_aliass(tmp_path, home):
     add(None, tmp_path / "own")
     for version in range(2, 12):
         move_alias(zoo, "toy", add(None, tmp_path / str(version), slope=20 + version), "production", action="refresh")
-    move_alias(zoo, "toy", 3, "staging")
-    move_alias(zoo, "toy", 4, "staging")
-    assert remove_versions(zoo, "toy", refresh._outdated) == [2, 5, 6]
+    for version in (2, *[3, 4] * 3):  # no rollback soon reaches 2, but a person once chose it
+        move_alias(zoo, "toy", version, "staging")
+    assert remove_versions(zoo, "toy", refresh._outdated) == [5, 6]
     assert sorted(zoo.stored()) == [("toy", n) for n in zoo.index().listing("toy").versions]
 
 
