@@ -173,19 +173,13 @@ class ReplicaState:
 def _with_cache(ticket: Ticket, run: Run, timing: Timing, rates: Rates) -> Timing:
     """Learn whether the cache still had the prompt, and fill in the cached tokens where the server does not tell."""
     shared, age = run.match
-    share = min(shared / max(ticket.context_tokens, 1), 1.0)
-    if share < 0.5:  # too little to tell a hit by its time
-        cached = share * timing.context_tokens if run.cached_tokens else 0.0
-        return timing if timing.cached_tokens is not None else replace(timing, cached_tokens=cached)
-    if timing.cached_tokens is not None:
-        hit = timing.cached_tokens > share * timing.context_tokens / 2
-    elif prefill_s := timing.prefill_s or timing.first_output_s:
-        hit = prefill_s < rates.speed(ticket.llm).seconds(timing.context_tokens * (1 - share / 2), 0)
-    else:
-        return replace(timing, cached_tokens=share * timing.context_tokens)
-    run.lane.cache.learn(age, hit)
-    return (
-        timing
-        if timing.cached_tokens is not None
-        else replace(timing, cached_tokens=hit * share * timing.context_tokens)
-    )
+    share, told = min(shared / max(ticket.context_tokens, 1), 1.0), timing.cached_tokens
+    prefill_s, hit = timing.prefill_s or timing.first_output_s, run.cached_tokens > 0
+    if share >= 0.5:  # less would be too little to tell a hit by its time
+        if told is not None:
+            hit = told > share * timing.context_tokens / 2
+            run.lane.cache.learn(age, hit)
+        elif prefill_s:
+            hit = prefill_s < rates.speed(ticket.llm).seconds(timing.context_tokens * (1 - share / 2), 0)
+            run.lane.cache.learn(age, hit)
+    return timing if told is not None else replace(timing, cached_tokens=hit * share * timing.context_tokens)
