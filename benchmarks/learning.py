@@ -231,12 +231,13 @@ def report(results):
     for one in results:
         gap = one.taus["learnt"] - one.taus["by hand"]
         ratios = [
-            one.ratio(LEARNT_BY + start, LEARNT_BY + end) for start, end in ((-WINDOW, 0), (0, 20), (WINDOW, DOUBLED))
+            one.ratio(LEARNT_BY + start, LEARNT_BY + end)
+            for start, end in ((-WINDOW, 0), (0, 20), (50, WINDOW), (WINDOW, DOUBLED))
         ]
         met &= gap >= -TAU_GAP and abs(ratios[-1] - 1) <= RATIO
         taus = [f"{tau:.3f}" for tau in one.taus.values()]
         rows.append((one.name, one.versions[LEARNT_BY], *taus, f"{gap:+.3f}", *(f"{ratio:.2f}" for ratio in ratios)))
-    header = ("", "in use", "general", "learnt", "by hand", "gap", "ratio before", "1-20 after", "101-200 after")
+    header = ("", "in use", "general", "learnt", "by hand", "gap", "ratio before", "1-20 after", "51-100", "101-200")
     print_table(
         Table("Tau after 1,000 requests, and actual over predicted around the doubling", header, rows, labels=2)
     )
