@@ -113,6 +113,10 @@ def _count_features() -> dict[str, Feature]:
     def after(cue: str) -> Sum:
         return {f"cue: {cue}": 1, **_CHAT, "": -1}
 
+    def briefly(cue: str) -> Sum:
+        """Open for a few words, and closed from about a dozen tokens."""
+        return {**{name: 3.2 * weight for name, weight in after(cue).items()}, "tokens": -1}
+
     previous, mean = answer("previous_answer_chars"), {**answer("earlier_answer_chars"), "earlier_answers": -1}
     mean[""] += math.log(2)
     no_tools = {**_LATER, "has tools": -1}
@@ -137,8 +141,7 @@ def _count_features() -> dict[str, Feature]:
         "previous prompt": Feature({"previous_prompt_chars": 1, "": -_USUAL_PROMPT}, _ASKED),
         "prompt over the previous one": Feature({"prompt bytes": 1, "previous_prompt_chars": -1}, _ASKED),
         **{f"previous answer, with cue: {cue}": Feature(previous, after(cue)) for cue in ("more", "greeting")},
-        "a greeting, later": Feature({"": 1}, {**after("greeting"), "tokens, to 60": -1, "": 2}),
-        "a follow-up to rewrite": Feature({"": 1}, {**after("follows input"), "tokens, to 60": -1, "": 2}),
+        **{f"short follow-up with cue: {cue}": Feature({"": 1}, briefly(cue)) for cue in ("greeting", "follows input")},
     }
 
 
