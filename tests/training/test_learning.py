@@ -122,6 +122,16 @@ def test_rows_that_the_base_saw_are_never_scored(trained):
     assert "base" not in again.manifest.metrics
 
 
+def test_a_conversation_that_opens_like_one_of_the_bases_is_still_scored(trained):
+    old = traffic(100)
+    base = trained(old)
+    opening = next(row for row in old if outlen.load(base).trained_on([row["prompt"]])[0])
+    later = [row | {"group": f"chat{n // 2}"} for n, row in enumerate(traffic(120, 1))]
+    run = trained(later + [opening | {"group": f"chat{n}"} for n in range(60)], base=base)
+    assert run.manifest.training["base"] is not None
+    assert run.manifest.metrics["base"]["rows"] == run.manifest.data.test_rows >= 20
+
+
 def test_noise_is_reported_as_noise(trained):
     run = trained(traffic(300, asks={"zib": 400}, noise=0.8), base="general")
     assert any("cannot be told from chance" in warning for warning in run.manifest.warnings)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outlen.common.home import bundled
 from outlen.errors import OutlenError
 from outlen.inference.model import Model, prompt_hashes
 from outlen.traces.record import Trace
@@ -34,7 +35,15 @@ def trained_on(found: Found, traces: Sequence[Trace]) -> Flags:
 def open_base(settings: TrainOptions) -> Base | None:
     if settings.base is None or settings.base.lower() == "none":
         return None
-    found = (settings.base == GENERAL and find_general(settings.zoo)) or resolve(settings.base, settings.zoo)
+    return _read((settings.base == GENERAL and find_general(settings.zoo)) or resolve(settings.base, settings.zoo))
+
+
+def first_general() -> Base:
+    """It saw no conversations and little of any one domain, so it can be judged on traces that later versions can't."""
+    return _read(resolve(f"{GENERAL}:1", bundled("zoo")))
+
+
+def _read(found: Found) -> Base:
     rankers = {}
     for name, variant in found.manifest.variants.items():
         if ranker := read_ranker(read_file(found.path, found.manifest, variant.file)):

@@ -21,7 +21,7 @@ from outlen.traces.record import Trace, now
 from outlen.traces.report import plural
 from outlen.training import cautions, files, split
 from outlen.training.arrays import Flags, Ints
-from outlen.training.base import Base, open_base, trained_on
+from outlen.training.base import Base, first_general, open_base, trained_on
 from outlen.training.examples import arrange
 from outlen.training.fit import fit
 from outlen.training.heads import classes_of
@@ -57,7 +57,7 @@ def fit_version(
     traces: Sequence[Trace], settings: TrainOptions, say: Callable[[str], None] = lambda _: None
 ) -> Trained:
     """With `settings.held_out` at 0, every trace is learned from, and the manifest has no scores."""
-    base = named = open_base(settings)
+    named = open_base(settings)
     rows, fingerprint = usable_rows(traces)
     hashes, family = hashed(map(request_key, rows)), np.array(families(rows), np.intp)
     measured = np.array([trace.count_source != ESTIMATED for trace in rows], bool)
@@ -66,8 +66,11 @@ def fit_version(
     notes = []
     if len(rows) < len(traces):
         notes.append(f"Left out {plural(len(traces) - len(rows), 'trace')} that failed or had no token count.")
-    saw = named.saw(rows) if named else np.zeros(len(rows), bool)
-    base, scored = _clear_of(base, saw, family, measured, notes)
+    base, scored = _clear_of(named, rows, family, measured, notes)
+    if named and not base and settings.base == GENERAL and (named.found.manifest.version or 0) > 1:
+        base, scored = _clear_of(first_general(), rows, family, measured, notes)
+    if named and not base:
+        notes.append("This run starts from scratch.")
 
     held, how = np.zeros(len(rows), bool), "grouped"
     if settings.held_out:
@@ -97,7 +100,7 @@ def fit_version(
         source_llms=tuple(name for name, _ in Counter(public_name(t.model) for t in real if t.model).most_common(100)),
         scales=fitted.scales,
         data=replace(describe(real, settings), fingerprint=fingerprint, rows=len(rows), split=how),
-        training=asdict(fitted.choices) | facts | {"overlap_with_base": int(saw.sum())},
+        training=asdict(fitted.choices) | facts | {"overlap_with_base": int(named.saw(rows).sum()) if named else 0},
         weaknesses=settings.weaknesses,
         credits=tuple(dict.fromkeys(settings.credits + (base.found.manifest.credits if base and inherits else ()))),
         libraries={"outlen": outlen.__version__, "xgboost": xgboost.__version__} | {n: version(n) for n in _LIBRARIES},
@@ -136,17 +139,17 @@ def usable_rows(traces: Sequence[Trace]) -> tuple[list[Trace], str]:
 
 
 def _clear_of(
-    base: Base | None, saw: Flags, family: Ints, measured: Flags, notes: list[str]
+    base: Base | None, rows: Sequence[Trace], family: Ints, measured: Flags, notes: list[str]
 ) -> tuple[Base | None, Flags]:
     """The base, if it can be judged fairly on these rows, and the rows that may then be scored."""
     if base is None:
         return None, measured
-    saw = saw & measured
+    saw = base.saw(rows) & measured
     # A conversation that only opens like one of the base's, with "hi" for one, is still new to it.
     scored = measured & ~saw & (np.bincount(family, saw) <= np.bincount(family) / 2)[family]
-    overlap = f"{base.found.ref} was trained on the prompts of {saw.sum():,} of these {len(saw):,} rows"
+    overlap = f"{base.found.ref} was trained on the requests of {saw.sum():,} of these {len(saw):,} rows"
     if len(set(family[scored])) < MIN_FAMILIES or scored.sum() < measured.sum() / 4:
-        notes.append(f"{overlap}. Too few are left to judge it on, so this run starts from scratch.")
+        notes.append(f"{overlap}. Too few are left to judge it on, so it is not the base.")
         return None, measured
     notes.append(f"The base is {base.found.describe()}.")
     if saw.any():
