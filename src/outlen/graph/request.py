@@ -69,8 +69,9 @@ class Feature:
 def _word_features() -> dict[str, Feature]:
     """The scores of the four texts, in the order of the inputs, and then the prompt's in all."""
     views = reader.FEATURE_NAMES[: len(reader.VIEWS)]
-    # The words of a text that is to be translated or labelled are about something else than the answer.
-    asks = {"": 1, "has last_results": -0.8, "cue: follows input": -0.6}
+    # A later question's words count for half, and for a fifth after a tool result. Those of a text that is to be
+    # translated or labelled are about something else than the answer.
+    asks = {"": 1, "has previous_answer_chars": -0.5, "has last_results": -0.3, "cue: follows input": -0.6}
     asks |= {"system cue: follows input": -0.6, "system cue: label": -0.7}
     return {
         **{name: Feature({name: 1}, asks) for name in views},

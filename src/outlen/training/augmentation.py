@@ -137,7 +137,7 @@ def _stated(w: _Writer) -> Trace:
 def _persona(w: _Writer) -> Trace:
     """Most system prompts, and tools that are of no use for the question, change nothing."""
     original = w.short()
-    if (original.output_tokens or 0) > 300 and w.rng.random() < 0.3:
+    if (original.output_tokens or 0) > 600 and w.rng.random() < 0.3:
         return replace(original, system=w.sometimes_system(), **w.tools())
     return replace(original, system=w.system())
 
@@ -198,7 +198,7 @@ def _calling(w: _Writer) -> Trace:
     prompt = first + "".join(w.say("also") + more[0].lower() + more[1:] for more in others)
     forced = w.rng.random() < 0.25
     other = w.short()
-    if w.rng.random() < 0.5 and (forced or (other.output_tokens or 0) < 150):  # a plain question is looked up
+    if w.rng.random() < 0.65 and (forced or (other.output_tokens or 0) < 400):  # a plain question is looked up
         prompt, names = other.prompt, names[:1]
     fields = w.tools(*names) | {"must_call_tool": forced or None, "system": w.sometimes_system()}
     return w.made_up(prompt, 10 + 22 * len(names) + 0.6 * _tokens(prompt), **fields)
