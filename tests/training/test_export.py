@@ -2,6 +2,7 @@ import json
 import subprocess
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import onnx
 import pytest
@@ -9,33 +10,37 @@ import pytest
 import outlen
 from outlen.common.home import bundled
 from outlen.graph.reader import MOST_TERMS, VIEWS, Words, quantised
+from outlen.request.shape import Shape
 from outlen.training import export
 from outlen.training.trees import Forest, TreeSettings, fit_classifier, fit_regressor
+from outlen.zoo.feature_sets import READERS
+from outlen.zoo.version import read_manifest
 from support import real
 from support.training import traffic
 
 ON_OLD_RUNTIME = """
 import json, sys, numpy as np, onnxruntime as ort
 assert ort.__version__.startswith("1.17."), ort.__version__
-for folder in sys.argv[1:]:
-    vectors = json.load(open(folder + "/vectors.json", encoding="utf-8"))
-    for variant in ("text", "lexical19"):
-        session = ort.InferenceSession(f"{folder}/{variant}.onnx")
-        for vector in vectors["vectors"]:
-            text = {"utf8": np.frombuffer(vector["prompt"].encode(), np.uint8)}
-            feed = text if variant == "text" else {"float_input": np.array([vector["features"]], np.float32)}
-            for (name, wanted), got in zip(vector[variant].items(), session.run(list(vector[variant]), feed)):
-                np.testing.assert_allclose(got[0], wanted, rtol=vectors["tolerance"], err_msg=name)
-    print(len(vectors["vectors"]))
+for file, cases in json.load(sys.stdin).items():
+    session = ort.InferenceSession(file)
+    for feed, outputs in cases:
+        got = session.run(list(outputs), {name: np.array(*tensor) for name, tensor in feed.items()})
+        for value, (name, wanted) in zip(got, outputs.items()):
+            np.testing.assert_allclose(value[0], wanted, rtol=1e-3, err_msg=f"{file}: {name}")
+    print(len(cases))
 """
 
 
 def test_the_files_have_clairvoyants_tensors_and_standard_operators(trained):
     run = trained(traffic(100))
-    for name, tensor in (("lexical19", "float_input"), ("text", "utf8")):
+    for name, tensor in (
+        ("lexical19", "float_input"),
+        ("text", "utf8"),
+        ("request", "utf8 system tools last_tools counts"),
+    ):
         model = onnx.load(run.path / f"{name}.onnx")
         onnx.checker.check_model(model, full_check=True)
-        assert [item.name for item in model.graph.input] == [tensor]
+        assert [item.name for item in model.graph.input] == tensor.split()
         assert [item.name for item in model.graph.output] == ["label", "probabilities", "expected_tokens", "p90_tokens"]
         assert {node.domain for node in model.graph.node} == {"", "ai.onnx.ml"}
         assert json.loads({item.key: item.value for item in model.metadata_props}["thresholds"]) == [200, 800]
@@ -45,9 +50,19 @@ def test_the_files_have_clairvoyants_tensors_and_standard_operators(trained):
 def test_new_and_bundled_models_give_their_vectors_on_onnxruntime_1_17(trained):
     python = real.setting("OUTLEN_TEST_OLD_PYTHON")
     folders = [trained(traffic(100), base="general").path, *bundled("zoo").glob("*/[0-9]*")]
-    result = subprocess.run([python, "-c", ON_OLD_RUNTIME, *folders], capture_output=True, text=True)
+    cases = {}
+    for folder in folders:
+        rows = json.loads((folder / "vectors.json").read_bytes())["vectors"]
+        for name, spec in read_manifest(folder).variants.items():
+            found = cases[str(folder / spec.file)] = []
+            for row in rows:
+                shape = msgspec.convert(row.get("shape") or {"prompt": row["prompt"]}, Shape)
+                if not (shape.model or shape.max_tokens or shape.thinking):  # those are applied outside the graph
+                    feed = READERS[spec.feature_set].feed(shape, spec.window)
+                    found.append(({key: (a.tolist(), a.dtype.name) for key, a in feed.items()}, row[name]))
+    result = subprocess.run([python, "-c", ON_OLD_RUNTIME], input=json.dumps(cases), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert [int(count) > 5 for count in result.stdout.split()] == [True] * len(folders)
+    assert [int(count) > 5 for count in result.stdout.split()] == [True] * len(cases)
 
 
 def test_a_file_that_disagrees_with_xgboost_is_refused(trained, monkeypatch, home):

@@ -156,12 +156,14 @@ def test_a_few_dozen_rows_of_one_class_give_three_columns_and_warnings(trained, 
 
 def test_the_same_data_and_seed_give_the_same_files(trained):
     def files(run):
-        return [(run.path / name).read_bytes() for name in ("text.onnx", "lexical19.onnx", "vectors.json")]
+        return [
+            (run.path / name).read_bytes() for name in ("request.onnx", "text.onnx", "lexical19.onnx", "vectors.json")
+        ]
 
     rows = traffic(120)
-    first = trained(rows, trials=3, base="general")
-    assert files(first) == files(trained(rows[::-1], trials=3, base="general"))
-    assert files(first) != files(trained(rows, trials=3, base="general", seed=1))
+    first = trained(rows, trials=2, base="code:1")
+    assert files(first) == files(trained(rows[::-1], trials=2, base="code:1"))
+    assert files(first) != files(trained(rows, trials=2, base="code:1", seed=1))
 
 
 def test_a_stock_turn_does_not_chain_conversations_together(trained):

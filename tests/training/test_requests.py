@@ -10,6 +10,7 @@ from outlen.evaluation.metrics import kendall_tau
 from outlen.request.shape import Shape
 from outlen.traces.record import Trace, from_dict
 from outlen.training.augmentation import KINDS, augment
+from outlen.training.base import open_base
 from outlen.training.export import read_ranker
 from outlen.training.settings import TrainOptions
 from outlen.training.variants import REQUEST, Corpus
@@ -93,8 +94,6 @@ def test_the_ranker_read_back_from_a_file_orders_as_the_file_does(trained):
 
 
 def test_a_base_with_no_request_variant_lends_its_text_variant():
-    from outlen.training.base import open_base
-
     rankers = open_base(TrainOptions(base="general:1")).rankers
     prompts = [Shape(prompt=p) for p in ("Hi", "Write a long essay on tides", "List 20 ideas in 50 words")]
     request, text = (rankers[name].score(rankers[name].features(prompts)) for name in ("request", "text"))

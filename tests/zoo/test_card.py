@@ -3,7 +3,8 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
-from outlen.zoo.card import render_card
+import outlen
+from outlen.zoo.card import render_card, variant_worth
 from outlen.zoo.manifest import Manifest
 from support.toy import toy_version
 
@@ -42,3 +43,10 @@ def test_a_users_text_stays_text(text):
     structure, contents = _parsed(text)
     assert structure == _parsed("plain")[0]
     assert contents.count(" ".join(text.split())) >= 7
+
+
+def test_a_variant_that_does_not_beat_prompt_length_is_said_not_to():
+    manifest = outlen.load("general:1").manifest
+    worth, warning = variant_worth(manifest, "lexical19")
+    assert "0.06" in worth and "0.11" in worth and "does not beat" in warning
+    assert variant_worth(manifest, "text")[1] is None

@@ -34,7 +34,7 @@ def about_traces(
     if runaways:
         found.append(
             f"{plural(runaways, 'answer')} ran many times longer than the rest, up to {lengths.max():,} tokens, as "
-            "when an LLM loops. Training counted each as the longest ordinary answer. A token cap would stop them."
+            "when an LLM loops. Training counts each as the longest ordinary answer. A token cap would stop them."
         )
     capped = lengths[[t.censored and t.status == "ok" for t in traces] & (lengths < thresholds[1])]
     if len(capped) >= max(3, 0.02 * len(traces)):

@@ -65,7 +65,7 @@ def make_labels(examples: Examples, inputs: Inputs, known: Scales, settings: Tra
     if (off := authors.mode == TURNED_OFF).any():
         scales = replace(scales, thinking_off=round(float(np.exp(offsets[1][TURNED_OFF] - offsets[1][PLAIN])), 4))
         scale[off] *= scales.thinking_off
-    if (authors.mode == THINKING).any():
+    if (authors.mode == THINKING).sum() >= _FEWEST_TO_COMPARE:
         factor, tokens, of_rows = _thinking(lengths / scale, score, authors.mode == THINKING, weight)
         scales, scale = replace(scales, thinking_on=factor, thinking_tokens=tokens), scale * of_rows
 
@@ -111,7 +111,7 @@ def _published(offsets: Floats, authors: Authors) -> dict[str, float]:
 
 def _thinking(lengths: Floats, score: Floats, thinks: Flags, weight: Floats) -> tuple[float, float, Floats]:
     """Thinking turns a length x into factor * x + tokens. Returns those two, and the ratio that gives for each row."""
-    if min(thinks.sum(), (~thinks).sum()) < _FEWEST_TO_COMPARE:
+    if (~thinks).sum() < _FEWEST_TO_COMPARE:
         return 1.0, 0.0, np.ones(len(lengths))  # with nothing to compare, the graph predicts the whole length
     # What each answer would have been without thinking, from the answers that were.
     centred = score - np.average(score[~thinks], weights=weight[~thinks])

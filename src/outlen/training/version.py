@@ -77,8 +77,7 @@ def fit_version(
         held, how = split.hold_out(rows, family, scored, settings.held_out, settings.seed)
     tested = held & scored
     training, testing = list(compress(rows, ~held)), list(compress(rows, tested))
-    training, runaways = tamed(training)
-    examples = arrange(training, family[~held], scored[~held], settings)
+    examples = arrange(tamed(training)[0], family[~held], scored[~held], settings)
     comparable = (fingerprint, settings.seed, base and identity(base.found.manifest), outlen.__version__)
     study = open_study(settings, _digest(msgspec.json.encode([comparable, settings.held_out, settings.source_weights])))
     fitted = fit(examples, base, _known_thinking(named, settings), study, settings, say)
@@ -109,7 +108,7 @@ def fit_version(
     seen = np.concatenate([hashes[~held], *([base.hashes] if base and inherits else [])])
     contents = files.contents_of(fitted, manifest, testing, seen)
 
-    metrics, warnings = {}, cautions.about_traces(real, sufficiency, manifest.thresholds, runaways)
+    metrics, warnings = {}, cautions.about_traces(real, sufficiency, manifest.thresholds, tamed(real)[1])
     if testing:
         for name in manifest.variants:
             model = Model.from_files(manifest, contents, name)
