@@ -68,11 +68,13 @@ class CrossValidation:
         """The winner, and each method's cross-validated tau."""
         # A gain below this is as likely to be chance, so the safer choice keeps its place.
         margin = 0.15 / np.sqrt(self.examples.scored.sum())
+        # Trees must clear a higher bar on a small set, where the best of many trials gains that much by chance.
+        bar = max(margin / 4, 6 / self.examples.scored.sum())
         best = {c.method: c for c in sorted([*self.ready, *self.starts], key=self.tau)}
         grown = {}
         for start in self.starts:
             candidate = replace(start, score=self.with_trees(start, settings))
-            if self.tau(candidate) > self.tau(best[start.method]) + margin / 4:
+            if self.tau(candidate) > self.tau(best[start.method]) + bar:
                 best[start.method], grown[start.method] = candidate, start
         taus = {method: self.tau(best[method]) for method in METHODS if method in best}
         # Prompt length is a safeguard for narrow domains. It can't tell one kind of traffic from another.
