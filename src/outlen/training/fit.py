@@ -17,13 +17,14 @@ from outlen.training.export import Fitted
 from outlen.training.heads import classes_of, fit_heads
 from outlen.training.insight import Point, importance, learning_curve
 from outlen.training.labels import make_labels
-from outlen.training.linear import STRENGTHS
+from outlen.training.linear import STRENGTHS, USUAL_STRENGTH
 from outlen.training.settings import TrainOptions
 from outlen.training.trees import Forest, TreeSettings, fit_classifier, margins
 from outlen.training.tuning import Trial, tune
 from outlen.training.variants import REQUEST, TRAINED, Corpus
 from outlen.zoo.manifest import Scales
 
+_MOST_TO_SEARCH = 50_000  # examples; with more, trying each word strength takes minutes
 _MOST_ROWS = 30_000  # for the classifier and the calibration, which have few parameters
 
 
@@ -62,6 +63,7 @@ def fit(
     inputs = {one: one.inputs(corpus) for one in TRAINED}
     say("Fitting word weights")
     labels = make_labels(examples, inputs[REQUEST], known, settings)
+    strength = settings.word_strength or (USUAL_STRENGTH if len(examples.requests) > _MOST_TO_SEARCH else None)
     validations = {
         one.variant: cross_validate(
             one,
@@ -70,7 +72,7 @@ def fit(
             labels.target,
             base.rankers[one.variant] if base else None,
             settings.seed,
-            [settings.word_strength] if settings.word_strength else STRENGTHS,
+            [strength] if strength else STRENGTHS,
         )
         for one in TRAINED
     }
