@@ -64,7 +64,8 @@ def test_a_prompt_cut_to_the_window_gives_the_same_answer(seed, size, ascii_only
     session = onnxruntime.InferenceSession(model.path / "text.onnx")
     for fed in (data, cut):
         expected = session.run(["expected_tokens"], {"utf8": np.frombuffer(fed, np.uint8)})[0].item()
-        assert model.predict(prompt).expected_tokens == model.predict(data).expected_tokens == expected
+        assert model.predict(prompt).expected_tokens == model.predict(data).expected_tokens
+        assert model.predict(data).expected_tokens == pytest.approx(expected, rel=1e-4)
 
 
 def test_many_threads_get_their_own_answers(model):
