@@ -26,7 +26,8 @@ def test_the_number_of_slots_is_found(parallel, replies):
     rng = random.Random(parallel)
     asks = [Ask(number * 5 / parallel, rng.uniform(3, 15)) for number in range(60 * parallel)]
     deployment = Deployment(parallel=parallel, replies=replies).run(asks)
-    assert deployment.states[0].most_slots() == parallel
+    missed = parallel // 8 if replies == "untimed" else 0  # such replies show little of when they began
+    assert parallel - missed <= deployment.states[0].most_slots() <= parallel
     assert sum(each.started > each.sent for each in asks) < len(asks) / 4  # few wait inside the backend
 
 
@@ -51,6 +52,14 @@ def test_a_batch_job_does_not_pay_for_the_backends_setup(parallel, replies):
             deployment.worker(60, 0.4, at=number / 20, predicted=3)
         deployment.run([person := Ask(20, 7, client="person")])
     assert sides[1].mean_latency < 1.05 * sides[0].mean_latency and person.wait < 1
+
+
+@pytest.mark.parametrize("replies", REPLIES)
+def test_requests_that_pass_each_other_in_setup_are_not_taken_for_slots(replies):
+    deployment = Deployment(replies=replies, setup_s=0.1)
+    for round_ in range(8):
+        deployment.run([Ask(10 * round_, 0.3) for _ in range(6)])
+        assert deployment.states[0].most_slots() == 1
 
 
 def test_slots_that_have_gone_are_noticed():

@@ -4,6 +4,7 @@ import bisect
 import heapq
 import itertools
 import math
+import random
 from dataclasses import dataclass
 
 from outlen.scheduling.cache import prefix_of_text
@@ -72,6 +73,7 @@ class Deployment:
         self.dispatcher = Dispatcher(policy, self.states, Rates(how.get("believed", SPEED)))
         self.direct, self.replies, self.asks = how.get("direct"), how.get("replies", "streamed"), []
         self.setup_s = how.get("setup_s", 0)  # spent on each request before it joins the server's queue
+        self._rng = random.Random(0)
         self._events, self._order, self._tickets, self.now = [], itertools.count(), {}, 0.0
         for state in self.states:
             state.swaps, state.residency.max_loaded = True, how.get("max_loaded")
@@ -130,7 +132,7 @@ class Deployment:
 
     def _forward(self, ask, number):
         ask.sent, ask.replica = self.now, number
-        self._at(self.now + self.setup_s, lambda: self.servers[number].queue.append(ask))
+        self._at(self.now + self.setup_s * self._rng.uniform(0.5, 1.5), lambda: self.servers[number].queue.append(ask))
 
     def _start(self, server, ask, load_s, prefill_s):
         def begin():

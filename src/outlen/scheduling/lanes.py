@@ -134,11 +134,14 @@ class ReplicaState:
             self._began(run, now, now)
 
     def _began(self, run: Run, by: float, now: float) -> None:
-        """Its answer had begun `by` then. A backend starts requests in order, so those sent before it had begun too."""
+        """Its answer had begun `by` then."""
         if run.began:
             return
         beside = [other for other in run.ahead if other.ended > by]
-        run.lane.learnt.learn(run.position, 1 + sum(other.lane is run.lane for other in beside), now)
+        # Those sent well before it had begun too. Those sent just before it may have been passed during their setup.
+        surely = run.started - max(self._trial_pause_s / 2, 3 * run.lane.setup_s)
+        others = sum(other.lane is run.lane and (other.began or other.started <= surely) for other in beside)
+        run.lane.learnt.learn(run.position, 1 + others, now)
         self.residency.answered(run.llm, {other.llm for other in beside}, {other.llm for other in run.ahead}, now)
         run.began, run.ahead = True, []
 
