@@ -46,7 +46,8 @@ def test_a_wheel_and_a_git_url_install_and_do_the_main_job(tmp_path):
         return json.loads(run(command, "publish", made["path"], "--json", cwd=tmp_path).stdout)["version"]
 
     run(*pip, wheel, cwd=tmp_path)
-    assert "the bundled zoo" in run(command, "predict", "general", "Hi", cwd=tmp_path).stderr
+    told = run(command, "predict", "general", "Hi", cwd=tmp_path).stderr
+    assert "the bundled zoo" in told and "native engine" in told and wheel.stat().st_size < 30e6
     assert "the C kernel (" in run(command, "bench", "features", "--sizes", 64, "--seconds", 0.01, cwd=tmp_path).stdout
     assert "pip install '.[train]'" in run(command, "train", "--domain", "recipes", cwd=tmp_path, code=1).stderr
 

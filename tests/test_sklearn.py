@@ -77,8 +77,8 @@ def test_cross_validation_with_groups_writes_nothing(tmp_path, monkeypatch):
     (empty := tmp_path / "empty").mkdir()
     monkeypatch.setenv("OUTLEN_HOME", str(empty))
     monkeypatch.chdir(empty)
-    X, y = columns(traffic(160))
-    how = {"groups": np.arange(160) // 2, "cv": GroupKFold(2), "error_score": "raise"}
+    X, y = columns(traffic(400))
+    how = {"groups": np.arange(400) // 2, "cv": GroupKFold(2), "error_score": "raise"}
     assert cross_val_score(make_pipeline(LengthRegressor(**QUICK)), X, y, **how).min() > 0.6
     assert cross_val_score(LengthClassifier(**QUICK), pd.Series(X), y, **how).min() > 0.9
     assert os.listdir() == []
