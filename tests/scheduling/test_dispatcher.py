@@ -120,6 +120,26 @@ def test_questions_on_shared_documents_need_no_more_prefill(gap, grouped):
         assert served.mean_latency < direct.mean_latency
 
 
+@pytest.mark.parametrize("gap", [0.4, 0.9])
+def test_people_who_each_send_a_few_questions_do_not_take_turns(gap):
+    def make():
+        rng, names = random.Random(seed), sorted("abc" * 4)
+        asks = enumerate(names)
+        return [Ask(at * gap, rng.choice([0.2, 1.5]), document(name, at, 190), client=name) for at, name in asks]
+
+    for seed in range(8):  # noqa: B007
+        direct, served = both(make)
+        assert served.servers[0].prefilled <= direct.servers[0].prefilled * 1.01
+
+
+def test_a_batch_jobs_cached_prompt_holds_a_person_back_only_briefly():
+    deployment, person = Deployment(slots=1), Ask(40, 10, "Hello", client="person")
+    for _ in range(4):
+        deployment.worker(40, 0.5, text=document("a"), client="batch")
+    deployment.run([person])
+    assert person.wait < 5
+
+
 def test_a_short_request_does_not_evict_what_many_wait_for():
     asks = [*(Ask(0, 4, document("a", number)) for number in range(4)), Ask(0.5, 1, "Hello")]
     Deployment(slots=1).run(asks)

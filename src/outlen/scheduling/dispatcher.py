@@ -98,7 +98,7 @@ class Dispatcher:
         offered = [each for each in waiting if each.llm in openings and not self._awaits_home(each, replica, now)]
         self._price(replica, offered, openings)
         while offered:
-            ticket = self.queue.choose(offered, self._slots())
+            ticket = self.queue.choose(offered, self._slots(), now)
             opening = openings[ticket.llm]
             if opening.room is Room.unknown or not any(replica.lane(llm).running for llm in opening.victims):
                 return self._offer(replica, ticket, opening)

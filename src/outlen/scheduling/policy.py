@@ -23,6 +23,9 @@ BUSY_AFTER_IN_ALL = 24
 """A client keeps the backend full once it has sent this many requests without a pause, or this many in all, beyond its
 first for each slot, and always had one open. A lower count would take chance crowds for batch jobs, and holding those
 back gives up a third of what sorting saves."""
+CACHE_PATIENCE_S = 3.0
+"""How long a request may wait before it evicts the prompt of a client that keeps the backend full. Its own client may be
+about to do the same, and two that took turns would each read their prompt again and again."""
 LOW_PATIENCE = 5
 """A request of low priority lets the other priorities overtake it for this many times as long."""
 
@@ -80,6 +83,7 @@ class Job:
     cost_s: float = 0.0  # how long it is expected to hold a slot; set by `Queue.price`
 
     rank: float = field(default=0.0, init=False)
+    harm_s: float = field(default=0.0, init=False)
     allowance_s: float = field(default=0.0, init=False)  # for being overtaken, as of `counted`
     counted: float = field(default=0.0, init=False)
     account: _Account = field(init=False)
@@ -121,14 +125,17 @@ class Queue(Generic[J]):
 
     def price(self, job: J, cost_s: float, harm_s: float = 0.0) -> None:
         """`harm_s` is the further work that starting it now would make for others."""
-        job.cost_s, job.rank = cost_s, cost_s + harm_s + self.policy.ageing * job.arrived
+        job.cost_s, job.harm_s, job.rank = cost_s, harm_s, cost_s + harm_s + self.policy.ageing * job.arrived
 
-    def choose(self, offered: Sequence[J], slots: int) -> J:
+    def choose(self, offered: Sequence[J], slots: int, now: float) -> J:
         """Which of the waiting jobs that could take a free slot, oldest first, should have it."""
         if len(offered) == 1 or not self.policy.reorder:
             return offered[0]
         order = _RANK if len(self._accounts) == 1 else _order
         best = min(offered, key=order)
+        if not best.account.busy and now - best.arrived < min(best.harm_s, CACHE_PATIENCE_S * self._together_s):
+            harmed = (job for job in offered if job.account.tier == best.account.tier + 1 and not job.harm_s)
+            best = min(harmed, key=order, default=best)
         while due := self._due_before(best, offered, slots):
             best = min(due, key=order)
         return best

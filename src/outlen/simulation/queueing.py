@@ -52,7 +52,7 @@ def waits(
             queue.add(_Numbered(arrive[number], client, priority, costs[number], number), slots)
             number += 1
         if waiting and len(running) < slots:
-            job = queue.choose(waiting, slots)
+            job = queue.choose(waiting, slots, now)
             queue.start(job)
             started[job.number] = now
             heapq.heappush(running, (now + needs[job.number], job.number, job))
