@@ -24,8 +24,8 @@ BUSY_AFTER_IN_ALL = 24
 first for each slot, and always had one open. A lower count would take chance crowds for batch jobs, and holding those
 back gives up a third of what sorting saves."""
 CACHE_PATIENCE_S = 3.0
-"""How long a request may wait before it evicts the prompt of a client that keeps the backend full. Its own client may be
-about to do the same, and two that took turns would each read their prompt again and again."""
+"""How long a request waits before it evicts the prompt of a client that keeps the backend full. Its own client may be
+about to fill it too, and two that took turns would each read their prompt again and again."""
 LOW_PATIENCE = 5
 """A request of low priority lets the other priorities overtake it for this many times as long."""
 
