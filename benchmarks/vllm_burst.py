@@ -24,11 +24,11 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 import outlen
-from outlen.common.home import bundled
 from outlen.traces.read import read_traces
 
 CAP = 128
-SHORT = 64  # tokens
+SHORT, LONG = "Is {} older than a century? Answer yes or no.", "Write a long, detailed essay on the history of {}."
+TOPICS = ("Rome", "chess", "tea", "glass", "the violin", "the steam engine")
 SETTINGS = {
     "TORCHDYNAMO_DISABLE": "1",
     "VLLM_NO_USAGE_STATS": "1",
@@ -78,16 +78,17 @@ def check_collecting(url: str, folder: Path) -> None:
         sys.exit(f"collect-traces recorded {found}")
 
 
-def burst(url: str, prompts: list[str], **fields: int) -> list[tuple[int, float]]:
-    """Each answer's tokens and seconds. The requests arrive 20 ms apart."""
+def burst(url: str, prompts: list[str], **fields: int) -> list[float]:
+    """Each answer's seconds. The requests arrive 20 ms apart."""
 
-    def ask(place: int) -> tuple[int, float]:
+    def ask(place: int) -> float:
         time.sleep(0.02 * place)
         body = {"model": "smol", "messages": [{"role": "user", "content": prompts[place]}], "temperature": 0}
         data, start = json.dumps(body | {"max_tokens": CAP} | fields).encode(), time.monotonic()
         request = urllib.request.Request(f"{url}/v1/chat/completions", data, {"Content-Type": "application/json"})
         with urllib.request.urlopen(request, timeout=1800) as reply:
-            return json.load(reply)["usage"]["completion_tokens"], time.monotonic() - start
+            reply.read()
+        return time.monotonic() - start
 
     with ThreadPoolExecutor(len(prompts)) as pool:
         return list(pool.map(ask, range(len(prompts))))
@@ -96,21 +97,20 @@ def burst(url: str, prompts: list[str], **fields: int) -> list[tuple[int, float]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path, help="the folder that .ci/vllm.sh built")
-    parser.add_argument("--requests", type=int, default=12)
     args = parser.parse_args()
-    # Half had short answers in the recipes sample and half long ones. `general` was trained on none of them.
-    rng, sample = random.Random(0), list(read_traces(bundled("datasets") / "recipes" / "traces.jsonl"))
-    halves = ([t.prompt for t in sample if (t.output_tokens < SHORT) is short] for short in (True, False))
-    prompts = [prompt for half in halves for prompt in rng.sample(half, args.requests // 2)]
-    rng.shuffle(prompts)
+    prompts = [template.format(topic) for topic in TOPICS for template in (SHORT, LONG)]
+    random.Random(0).shuffle(prompts)
+    is_short = [prompt.startswith("Is") for prompt in prompts]
     with tempfile.TemporaryDirectory() as scratch, vllm(args.prefix, Path(scratch, "log")) as url:
         check_collecting(url, Path(scratch))
         for name, fields in (("arrival order", {"priority": 0}), ("with outlen", {})):
             answers = burst(url, prompts, **fields)
-            short, long = ([s for tokens, s in answers if (tokens < SHORT) is wanted] for wanted in (True, False))
+            short, long = (
+                [s for s, kind in zip(answers, is_short, strict=True) if kind is wanted] for wanted in (True, False)
+            )
             print(
-                f"{name}: median {statistics.median(short):.1f} s for {len(short)} short answers and "
-                f"{statistics.median(long):.1f} s for {len(long)} others; mean {statistics.mean(short + long):.1f} s"
+                f"{name}: median {statistics.median(short):.1f} s for {len(short)} questions and "
+                f"{statistics.median(long):.1f} s for {len(long)} essays; mean {statistics.mean(short + long):.1f} s"
             )
 
 
