@@ -72,7 +72,8 @@ def test_the_bundled_zoo_verifies_and_has_a_recipe_for_each_model(cli):
 def test_the_docs_use_only_real_commands_and_flags():
     checked = 0
     for page in PAGES:
-        blocks = re.findall(r"```\w*\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+        fenced = re.findall(r"```(\w*)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+        blocks = [block for language, block in fenced if language != "text"]  # which is output
         for line in re.findall(r"^(?:\$ )?outlen (.*)", "".join(blocks).replace("\\\n", " "), re.MULTILINE):
             command, words = typer.main.get_command(app), shlex.split(line.partition(" | ")[0], comments=True)
             assert words[0] in command.commands, (page, line)
