@@ -22,6 +22,7 @@ from pathlib import Path
 import aiohttp
 import numpy as np
 from aiohttp import web
+from mock_ollama import listening
 
 from outlen.cli.common import print_table
 from outlen.common.home import bundled
@@ -66,13 +67,8 @@ async def mock(slots, timings=True, swap_s=0.0):
 
     app = web.Application()
     app.add_routes([web.post("/api/chat", chat), web.get("/api/version", about), web.get("/api/ps", about)])
-    runner = web.AppRunner(app)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    try:
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
-    finally:
-        await runner.cleanup()
+    async with listening(app) as url:
+        yield url
 
 
 @asynccontextmanager

@@ -55,6 +55,12 @@ async def mock_ollama(speedup: float) -> AsyncIterator[str]:
     """Yields its address."""
     mock, app = MockOllama(speedup), web.Application()
     app.add_routes([web.post("/api/chat", mock.chat), web.get("/api/{name}", mock.listing)])
+    async with listening(app) as url:
+        yield url
+
+
+@asynccontextmanager
+async def listening(app: web.Application) -> AsyncIterator[str]:
     runner = web.AppRunner(app)
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()

@@ -43,6 +43,11 @@ def logged(monkeypatch):
     return outcomes
 
 
+def test_until_leaves_out_later_traces(cli, logged):
+    rows = record(dated(traffic(25)))
+    assert cli("refresh", "--domain", "chat", "--until", rows[10].time, "--json").json["traces"] == 10
+
+
 def test_it_learns_once_rests_and_respects_a_rollback(cli, home, logged):
     rows = record(dated(traffic(200)))
     with ThreadPoolExecutor() as pool:

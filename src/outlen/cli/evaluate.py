@@ -27,20 +27,6 @@ Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The same seed gives
 
 
 def load_predictions(
-    model: str,
-    files: list[Path] | None,
-    *,
-    domain: str | None,
-    where: list[str] | None,
-    options: ReadOptions,
-    variant: str | None,
-    zoo: str | None,
-    keep_trained: bool,
-) -> "Predictions":
-    return _predict([model], files, domain, where, options, variant, zoo, keep_trained)[0]
-
-
-def _predict(
     models: list[str],
     files: list[Path] | None,
     domain: str | None,
@@ -110,7 +96,7 @@ def evaluate(
             )
         with needs_extra("evaluate"):
             from outlen.reporting.report import write_report
-    predictions, *others = _predict(
+    predictions, *others = load_predictions(
         [model, *(against or ())], files, domain, where, options, variant, zoo, keep_trained
     )
     result = assess(predictions, seed, against=others)

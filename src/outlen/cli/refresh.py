@@ -15,6 +15,7 @@ def refresh(
     since: Annotated[
         str | None, typer.Option(metavar="AGE|DATE", help="Only traces from then on: 7d. Default: the newest 10,000.")
     ] = None,
+    until: Annotated[str | None, typer.Option(metavar="AGE|DATE", help="Only traces up to then.")] = None,
     trials: Annotated[int, typer.Option(metavar="N", min=0, help="Tuning trials, as for 'train'.")] = 0,
     resume: Annotated[bool, typer.Option("--resume", help="Go on after a rollback, and train now.")] = False,
     zoo: Zoo = None,
@@ -32,7 +33,7 @@ def refresh(
     from outlen.release import refresh as loop
 
     done = loop.refresh(
-        loop.RefreshOptions(domain=domain, zoo=given(zoo), since=since, trials=trials, resume=resume), note
+        loop.RefreshOptions(domain=domain, zoo=given(zoo), since=since, until=until, trials=trials, resume=resume), note
     )
     for warning in done.warnings:
         warn(warning)

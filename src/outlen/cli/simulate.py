@@ -124,9 +124,7 @@ def simulate(
         seeds=seeds,
         seed=seed,
     )
-    predictions = load_predictions(
-        model, files, domain=domain, where=where, options=options, variant=variant, zoo=zoo, keep_trained=keep_trained
-    )
+    (predictions,) = load_predictions([model], files, domain, where, options, variant, zoo, keep_trained)
     result = (
         simulate_kv(predictions, kv_tokens, max_tokens, requests, seeds, seed)
         if kv_tokens

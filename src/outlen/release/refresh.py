@@ -44,6 +44,7 @@ class RefreshOptions:
     domain: str
     zoo: str | None = None
     since: str | None = None
+    until: str | None = None
     trials: int = 0
     resume: bool = False
     # A learning server sets the rest.
@@ -58,7 +59,7 @@ class RefreshOptions:
             raise UsageError(
                 f"Learning starts from '{GENERAL}', so it needs another name for what it learns, such as --domain chat."
             )
-        period(self.since, None)
+        period(self.since, self.until)
 
 
 def starting_model(options: RefreshOptions) -> Found:
@@ -89,7 +90,7 @@ def _refresh(options: RefreshOptions, store: WritableStore, say: Callable[[str],
         return Attempt(domain, "paused", reason, present.found.ref)
 
     recent, state = _read(options, say), read_state(domain)
-    choice = repr((store.location, options.since, options.file))
+    choice = repr((store.location, options.since, options.until, options.file))
     mark = None if options.resume else state.marks.get(choice)
     attempt = Attempt(domain, "waiting", "", present.found.ref, len(recent.traces), warnings=tuple(warnings))
     if too_soon := _too_soon(options, recent, mark):
@@ -135,9 +136,11 @@ def _read(options: RefreshOptions, say: Callable[[str], None] = lambda _: None) 
             f"There are no traces for '{options.domain}'. Record some with `outlen serve --domain {options.domain} ...`"
             f", or add them with `outlen import FILE --domain {options.domain}`."
         )
-    (start, _), report = period(options.since, None), ReadReport()
+    (start, end), report = period(options.since, options.until), ReadReport()
     traces = read_traces(files, None, report) if files else ()
-    recent = latest(trace for trace in traces if options.since is None or (trace.timestamp or 0) >= start)
+    if options.since or options.until:
+        traces = (trace for trace in traces if (moment := trace.timestamp) is not None and start <= moment < end)
+    recent = latest(traces)
     for line in report.lines():
         say(line)
     return recent
@@ -153,7 +156,8 @@ def _too_soon(options: RefreshOptions, recent: Recent, mark: Mark | None) -> tup
     if options.learning and (missing := ENOUGH_REQUESTS - len(recent.traces)) > 0:
         return f"Learning starts at {ENOUGH_REQUESTS} usable traces, and there are {len(recent.traces)}.", missing
     if not recent.traces:
-        return "No trace with an answer length" + f" has arrived since {options.since}" * bool(options.since) + ".", 0
+        when = f" since {options.since}" * bool(options.since) + f" until {options.until}" * bool(options.until)
+        return f"No trace with an answer length has arrived{when}.", 0
     if mark is None:
         return None
     new = recent.new_since(mark)
@@ -260,7 +264,13 @@ def _record(attempt: Attempt, options: RefreshOptions, marks: dict[str, Mark], s
     tags = {"outcome": attempt.outcome, "reason": attempt.reason, "model": attempt.model or ""}
     numbers = {"traces": attempt.traces, "trained_on": attempt.trained_on}
     numbers |= asdict(attempt.comparison) if attempt.comparison else {}
-    params = {"domain": options.domain, "since": options.since, "trials": options.trials, "learning": options.learning}
+    params = {
+        "domain": options.domain,
+        "since": options.since,
+        "until": options.until,
+        "trials": options.trials,
+        "learning": options.learning,
+    }
     try:
         return replace(attempt, mlflow_run=log_attempt(options.domain, tags, params, numbers))
     except OutlenError as error:
