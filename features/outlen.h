@@ -522,7 +522,8 @@ static inline void ol_read(const outlen_model *m, const ol_reader *r, ol_source 
     for (size_t i = 0; i < found.marked; i++) {
         const size_t t = found.marks[i];
         const uint16_t own = found.meanings[t + 2][0], pair = found.meanings[t + 2][1];
-        const float times = r->numbers[found.meanings[t][0]] + r->numbers[found.meanings[t + 1][0]];
+        const uint16_t *older = found.meanings[t], *last = found.meanings[t + 1];
+        const float times = (r->numbers[older[0]] + r->numbers[older[1]]) + (r->numbers[last[0]] + r->numbers[last[1]]);
         const ol_four share = ol_share(attention, t);
         ol_add_marks(r, own, 1, share, sums);
         if (pair) ol_add_marks(r, pair, 1, share, sums);

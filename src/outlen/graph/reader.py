@@ -45,6 +45,7 @@ _ANCHORS = ("question", "question", "last part", "tokens")
 # With the word weights there are 16 columns. One more would need a second pass of a vector unit.
 _COLUMNS = (*_ANCHORS[1:], *_COUNTED, "numbers", "stated length", "stated items")
 _DIGITS = (*range(101), *range(110, 1000, 10), *range(1000, 5000, 100), *range(5000, 10001, 1000))
+_THOUSANDS = (*range(1000, 5000, 50), *range(5000, 10001, 500), 12_000, 15_000, 20_000)
 _COUNTS = (
     *((name, "question") for name in ("tokens", *_COUNTED, "numbers")),
     ("tokens", "last part"),
@@ -106,9 +107,13 @@ def cues() -> dict[str, Any]:
 
 @functools.cache
 def _numbers() -> dict[int, float]:
-    """The value of each token that is a number worth knowing."""
-    values = {word: float(value) for value, words in cues()["numbers"].items() for word in words.split()}
-    values |= {str(number): float(number) for number in _DIGITS}
+    """The value of each token or pair that is a number worth knowing. A pair's is added to its second token's."""
+    words = {word: float(value) for value, words in cues()["numbers"].items() for word in words.split()}
+    values = words | {str(number): float(number) for number in (*range(1000), *_THOUSANDS)}
+    few = {word: value for word, value in values.items() if 1 < value < 10}
+    values |= {f"{a} {b}": (few[a] - 1) * words[b] for a in few for b in words if words[b] >= 100}  # "two hundred"
+    values |= {f"{number:,}".replace(",", mark): float(number) for number in _THOUSANDS for mark in ",."}
+    values |= {f"{number}k": 1000.0 * number for number in range(1, 11)}
     return {key: values[term] for term, key in term_keys(values).items()}
 
 
@@ -188,14 +193,14 @@ def read(
 ) -> Reading:
     """Add the nodes from the input `text` to the features, which are called `name`."""
     size = g.op("Shape", text)
-    keys = token_keys(g, size, text)
-    terms = terms_of(g, keys)
+    terms = terms_of(g, token_keys(g, size, text))
     meanings = _meanings(g, terms, words, table_name)
     attention = _attention(g, meanings)
 
     # Everything is summed twice: plainly, and times the number one or two tokens before ("50 words", "20 quick ideas").
     entries: dict[str, Any] = {"keys_int64s": list(_numbers()), "values_floats": list(_numbers().values())}
-    values = g.op("LabelEncoder", keys, default_float=0.0, **entries)
+    values = g.op("Add", *g.halves(g.op("LabelEncoder", terms, default_float=0.0, **entries)))
+    values = g.op("Pad", values, g.ints(2, 0))
     times = g.op("Add", g.cut(values, 1, -1), g.cut(values, 0, -2))
     twice = g.op("Concat", attention, g.op("Mul", attention, times), axis=0)
     sums = g.op("Reshape", g.op("MatMul", twice, meanings), g.ints(-1))

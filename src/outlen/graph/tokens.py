@@ -1,8 +1,9 @@
 """The first part of text.onnx: from UTF-8 bytes to one integer key for each token.
 
 A token is a run of letters, a run of digits, a run of one punctuation mark or of line breaks, or a single character
-of a script such as Chinese. Each pair of adjacent bytes has a code that ignores case, and a token's key is the sum of
-its squared codes. A running sum therefore hashes every token at once, with no loop and no string operator.
+of a script such as Chinese. Digits right after a comma or a stop join it. Each pair of adjacent bytes has a code that
+ignores case, and a token's key is the sum of its squared codes. A running sum therefore hashes every token at once,
+with no loop and no string operator.
 """
 
 import functools
@@ -59,6 +60,8 @@ def _pair_code(before: int, byte: int, code: _Codes) -> int:
         return code["lead"] * (1 if after_ascii_letter or after_other_letter else -1)
     if 48 <= before <= 57 and 48 <= byte <= 57:
         return code[before, byte]
+    if before in b",." and 48 <= byte <= 57:
+        return code[byte]  # "3,000" is "3" and ",000", which as a pair can be known for a number
     if before == byte < 0x80:
         return code[before, byte]
     return -code[byte]

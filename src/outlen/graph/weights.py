@@ -174,7 +174,10 @@ def _text(g: _Graph, name: str, cues: str | None = None) -> flat.TextTables:
     rows = f"{name}_rows"
     edge = int(g.table(g.makers[g.before(g.before(rows, "CumSum").input[0], "Concat").input[1]], 2)[0])
     places, steps = 2 * edge + _FRAME, g.constants[f"{name}_steps"]
-    encoders = [g.makers[rows], g.after(g.before(rows, "Sub").output[0], "LabelEncoder")]
+    strongest = g.after(g.after(rows, "ArgMax").output[0], "Gather")
+    moved = g.after(strongest.output[0], "GatherElements")
+    curves = g.after(moved.output[0], "GatherElements")
+    encoders = [g.makers[rows], g.before(g.after(curves.output[0], "Mul").input[1], "LabelEncoder")]
     encoders += [g.makers[f"{cues}_rows"]] if cues else []
     keys = np.unique(np.concatenate([_attributes(node)["keys_int64s"] for node in encoders]))
     row, number, *cue_row = (_rows(node, keys) for node in encoders)
@@ -189,9 +192,6 @@ def _text(g: _Graph, name: str, cues: str | None = None) -> flat.TextTables:
     marks, cue_count = distinct[:, :-1], every.shape[1] - 1 - len(base)
     held = np.argsort(marks == 0, axis=1, kind="stable")[:, : np.count_nonzero(marks, axis=1).max()]
 
-    strongest = g.after(g.after(rows, "ArgMax").output[0], "Gather")
-    moved = g.after(strongest.output[0], "GatherElements")
-    curves = g.after(moved.output[0], "GatherElements")
     sums = g.after(curves.output[0], "Reshape").output[0]
     counted, gains = g.after(sums, "Min"), g.after(sums, "Pow")
     cells = np.concatenate([g.table(g.makers[node.input[0]], 1).ravel() for node in (gains, counted)])

@@ -38,7 +38,7 @@ def read(codes: NDArray[np.int16], tables: TextTables, text: bytes) -> Reading:
     meanings = found["meaning"] * known
     marks, entries = np.tile(tables.base.astype(float), (len(terms), 1)), tables.marks[meanings]
     np.add.at(marks, (np.arange(len(terms))[:, None, None], entries["index"]), entries["weight"])
-    numbers = np.concatenate([[0, 0], tables.numbers[meanings[:, 0]]])
+    numbers = np.concatenate([[0, 0], tables.numbers[meanings].sum(axis=1)])
 
     views, places = np.arange(len(tables.steps)), tables.moved.shape[1]
     strengths = tables.strengths[meanings[:-_SETTLED]].sum(axis=1)
