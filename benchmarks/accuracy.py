@@ -120,9 +120,12 @@ def seqsched(bench: Bench) -> None:
     )
     trained, remark = bench.train(train)
     model = trained.model()
-    errors = np.abs([model.predict(t, max_tokens=512).expected_tokens - (t.output_tokens or 0) for t in test])
-    within = f"{np.mean(errors <= 50):.1%} within 50 and {np.mean(errors <= 100):.1%} within 100"
-    report("seqsched", model, test, f"{remark}; mean error {errors.mean():.1f} tokens, {within}")
+    report("seqsched", model, test, remark)
+    said = model.predict_many(test, max_tokens=0)
+    for guess in ("expected_tokens", "median_tokens"):
+        errors = np.abs([min(getattr(p, guess), 512) - (t.output_tokens or 0) for p, t in zip(said, test, strict=True)])
+        within = f"{np.mean(errors <= 50):.1%} within 50 and {np.mean(errors <= 100):.1%} within 100"
+        print(f"  {guess}: mean error {errors.mean():.1f} tokens, {within}")
 
 
 PARTS = {part.__name__: part for part in (general, conversations, small, suites, seqsched)}

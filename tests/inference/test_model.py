@@ -96,6 +96,7 @@ def test_what_is_not_a_request_is_refused(model, request_):
 def test_a_token_cap_clamps_every_output(model):
     free = model.predict(ESSAY)
     assert model.predict(ESSAY, max_tokens=50) == outlen.Prediction("short", (1, 0, 0), 50, 50)
+    assert model.predict(ESSAY, max_tokens=50).median_tokens == 50
     assert model.predict({"prompt": ESSAY, "options": {"num_predict": 50}}).expected_tokens == 50
     assert model.predict(ESSAY, max_tokens=-1) == model.predict(ESSAY, max_tokens=10**6) == free
     capped = model.predict(ESSAY, max_tokens=500)

@@ -7,6 +7,7 @@ from outlen.common.classes import LABELS, Label, Thresholds
 from outlen.zoo.manifest import Variant
 
 OUTPUTS = ["label", "probabilities", "expected_tokens", "p90_tokens"]
+_Z90 = 1.2816  # the standard normal's 90th percentile
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,13 @@ class Prediction:
     probabilities: tuple[float, float, float]  # short, medium, long
     expected_tokens: float  # the mean length
     p90_tokens: float  # nine answers in ten are no longer
+
+    @property
+    def median_tokens(self) -> float:
+        """The best single guess at this answer's length: the median of a log-normal with this mean and p90."""
+        lead = math.log(self.p90_tokens / self.expected_tokens) if self.expected_tokens else 0.0
+        spread = _Z90 - math.sqrt(max(_Z90**2 - 2 * lead, 0))
+        return self.expected_tokens * math.exp(-(spread**2) / 2)
 
 
 def adjusted(
