@@ -2,6 +2,7 @@
 
 import os
 import random
+from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -11,6 +12,7 @@ from outlen.evaluation.metrics import kendall_tau
 from outlen.traces.record import from_dict
 from outlen.training import run
 from outlen.training.settings import TrainOptions
+from outlen.training.trees import TreeSettings
 from outlen.training.version import fit_version
 from support.training import THINGS, save, traffic
 
@@ -39,11 +41,26 @@ def tuned():
     return fit(crossed(400, 0), trials=5)
 
 
-def test_the_best_trial_is_the_one_used(tuned):
-    taus = [trial["tau"]["lexical19"] for trial in tuned.trials]
-    assert len(taus) == 5 and max(taus) > min(taus)
-    best = tuned.trials[taus.index(max(taus))]["settings"]
-    assert best.items() <= tuned.manifest.training["params"]["lexical19"].items()
+def test_the_best_trial_is_the_one_used():
+    trained = fit(crossed(400, 1), trials=5)
+    taus = [trial["tau"]["text"] for trial in trained.trials]
+    assert len(taus) == 5 and max(taus) > taus[0] + 0.02
+    best = trained.trials[taus.index(max(taus))]["settings"]
+    assert best.items() <= trained.manifest.training["params"]["text"].items()
+
+
+def test_a_trial_that_leads_by_no_more_than_chance_does_not_replace_the_defaults():
+    trained = fit(traffic(150), trials=6)
+    taus = [trial["tau"]["text"] for trial in trained.trials]
+    assert taus[0] < max(taus) < taus[0] + 0.02
+    assert asdict(TreeSettings()).items() <= trained.manifest.training["params"]["text"].items()
+
+
+def test_the_request_variant_wins_a_near_tie():
+    manifest = fit(crossed(200, 0)).manifest
+    request, text = (max(manifest.training["cross_validation"][name].values()) for name in ("request", "text"))
+    assert request < text < request + 0.01
+    assert manifest.default_variant == "request"
 
 
 def test_trees_learn_what_a_weighted_sum_cannot(tuned):

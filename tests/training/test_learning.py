@@ -1,9 +1,11 @@
+import json
 import random
 
 import numpy as np
 import pytest
 
 import outlen
+from outlen.common.home import bundled
 from outlen.evaluation.metrics import kendall_tau
 from support.training import ASKS, THINGS, mean_expected, traffic
 
@@ -35,9 +37,8 @@ def test_the_outputs_are_calibrated_and_the_label_is_not_always_medium(trained):
     shares = np.bincount(np.searchsorted([200, 800], actual, "right")) / len(actual)
     assert shares[1] == pytest.approx(0.7, abs=0.03)
     assert np.mean([p.probabilities for p in said], axis=0) == pytest.approx(shares, abs=0.04)
-    assert np.mean([p.expected_tokens for p in said]) == pytest.approx(
-        actual.mean(), rel=0.06
-    )  # the median is 18% less
+    assert np.mean([p.expected_tokens for p in said]) == pytest.approx(actual.mean(), rel=0.06)
+    assert 0.46 < np.mean(actual <= [p.median_tokens for p in said]) < 0.54  # 62% are within the mean
     assert 0.87 < np.mean(actual <= [p.p90_tokens for p in said]) < 0.93
     by_label = [actual[[p.label == label for p in said]] for label in ("short", "long")]
     assert min(map(len, by_label)) > 0.1 * len(said)
@@ -106,6 +107,22 @@ def test_adapting_keeps_what_the_base_knew_and_adds_to_it(trained):
     # Nothing that the base saw may ever be scored, by this run or by `evaluate`.
     prompts = [row["prompt"] for row in old]
     assert model.trained_on(prompts) == outlen.load(base).trained_on(prompts)
+
+
+def test_a_few_noisy_rows_leave_the_bases_order_of_other_traffic_alone(trained):
+    pack = [
+        json.loads(line)["prompt"] for line in (bundled("datasets") / "recipes/prompts.jsonl").open(encoding="utf-8")
+    ]
+    base, rng = outlen.load("general"), random.Random(0)
+
+    def answers(prompts, noise):
+        said = base.predict_many(prompts)
+        lengths = [round(one.expected_tokens * rng.lognormvariate(0, noise)) for one in said]
+        return [{"prompt": prompt, "output_tokens": n} for prompt, n in zip(prompts, lengths, strict=True)]
+
+    pack.sort(key=len)
+    run = trained(answers(pack[:150], 0.6), base="general")
+    assert tau_on(outlen.load(run), answers(pack[-200:], 0)) > 0.85
 
 
 def test_rows_that_the_base_saw_are_never_scored(trained):

@@ -95,7 +95,7 @@ def test_the_ranker_read_back_from_a_file_orders_as_the_file_does(trained):
 
 def test_a_base_with_no_request_variant_lends_its_text_variant():
     rankers = open_base(TrainOptions(base="general:1")).rankers
-    prompts = [Shape(prompt=p) for p in ("Hi", "Write a long essay on tides", "List 20 ideas in 50 words")]
+    prompts = [Shape(prompt=p) for p in ("Hi", "Write a long essay on tides", "List 20 ideas")]
     request, text = (rankers[name].score(rankers[name].features(prompts)) for name in ("request", "text"))
     assert request == pytest.approx(text, abs=1e-4)
 

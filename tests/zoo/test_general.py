@@ -43,6 +43,15 @@ def test_a_stated_length_is_believed(model, wording, words):
     assert tokens(model, wording.format(words)) == pytest.approx(1.3 * words, rel=0.5, abs=150)
 
 
+def test_a_number_means_the_same_however_it_is_written(model):
+    plain, *others = (tokens(model, f"Put together a {n}-word history of tea") for n in ("3000", "3,000", "3k"))
+    assert others == pytest.approx([plain, plain], rel=0.2)
+
+
+def test_a_summary_of_a_longer_text_is_longer(model):
+    assert tokens(model, f"Summarise for me:\n{TEXT * 80}") > 1.3 * tokens(model, f"Summarise for me:\n{TEXT * 6}")
+
+
 @pytest.mark.parametrize(
     "system",
     [

@@ -70,9 +70,10 @@ def _word_features() -> dict[str, Feature]:
     """The scores of the four texts, in the order of the inputs, and then the prompt's in all."""
     views = reader.FEATURE_NAMES[: len(reader.VIEWS)]
     # A later question's words count for half, and for a fifth after a tool result. Those of a text that is to be
-    # translated or labelled are about something else than the answer.
-    asks = {"": 1, "has previous_answer_chars": -0.5, "has last_results": -0.3, "cue: follows input": -0.6}
-    asks |= {"system cue: follows input": -0.6, "system cue: label": -0.7}
+    # translated, summarised or labelled are about something else than the answer, and a stated length overrules them.
+    asks = {"": 1, "has previous_answer_chars": -0.5, "has last_results": -0.3, "states a length": -0.5}
+    asks |= {"cue: follows input": -0.85, "system cue: follows input": -0.9, "system cue: label": -0.8}
+    asks |= {"cue: summary": -0.5}
     return {
         **{name: Feature({name: 1}, asks) for name in views},
         **{f"system {name}": Feature({f"system {name}": 1}, _SYSTEM) for name in views},
@@ -89,20 +90,33 @@ def _text_features() -> dict[str, Feature]:
     def either(cue: str) -> Sum:
         return {f"cue: {cue}": 1, f"system cue: {cue}": 1}
 
+    def beyond(name: str, least: int) -> Feature:
+        excess = {name: 1, "": -math.asinh(least)}
+        return Feature(excess, {name: 10 * weight for name, weight in excess.items()})
+
     size, stated = {"prompt bytes": 1, "": -_USUAL_PROMPT}, {"stated length": 1, "": -_USUAL_STATED}
-    beyond = {"stated length": 1, "": -math.asinh(600)}
+    # In a long prompt, a size is more often that of one part of the answer, or of something in a quoted text.
+    plainly = {"states a length": 10, "prompt bytes": -1, "": math.asinh(300) - 5 * _TWICE_ONE}
+    # A later question's form says less, and of a text that is to be translated or corrected only the size matters.
+    form = {"": 1, "has previous_answer_chars": -0.6, "cue: follows input": -1, "system cue: follows input": -1}
+    marks = [name for name in reader.SHAPE_NAMES if not name.startswith(("state", "prompt bytes"))]
     return {
         **plain(*reader.SHAPE_NAMES, *(f"cue: {cue}" for cue in CUES)),
+        **{name: Feature({name: 1}, form) for name in marks},
         **plain(*(f"system cue: {cue}" for cue in ("follows input", "summary", "label", "brief", "detail"))),
         **plain("system prompt bytes", "system stated length", "system states a length"),
         "has a system prompt": Feature({"": 1}, _SYSTEM),
         "prompt bytes, to rewrite": Feature(size, either("follows input"), telling=True),
-        "prompt bytes, to summarise": Feature(size, either("summary")),
+        "prompt bytes, to summarise": Feature(size, either("summary"), telling=True),
+        "a summary, with no text": Feature({"": 1}, {"cue: summary": 5, "prompt bytes": -1, "": math.asinh(400) - 5}),
+        "prompt bytes, from 400": beyond("prompt bytes", 400),
         "prompt bytes, to label": Feature(size, either("label")),
         "prompt bytes, with a greeting": Feature(size, {"cue: greeting": 1}),
         "prompt bytes, with tools": Feature(size, {"has tools": 1, "has last_results": -1}),
         "prompt bytes, later": Feature(size, _CHAT),
-        "stated length, from 600": Feature(beyond, {name: 10 * weight for name, weight in beyond.items()}),
+        "stated length, from 600": beyond("stated length", 600),
+        "states a length, in a short prompt": Feature({"": 1}, plainly, telling=True),
+        "stated length, in a short prompt": Feature(stated, plainly, telling=True),
         "stated length, to write": Feature(stated, {"cue: writing": 1, "states a length": 2, "": -_TWICE_ONE}),
     }
 

@@ -129,8 +129,8 @@ def _stated(w: _Writer) -> Trace:
     if w.rng.random() < 0.2:
         size, tokens = w.rng.choice(list(_SIZES.items())[len(_WORD_COUNTS) :])
         return w.made_up(w.say("write_size", size=size), tokens, system=w.sometimes_system())
-    words = w.rng.choice([*_WORD_COUNTS, *_LONG_WORD_COUNTS * 2])
-    prompt = w.say("write_words", n=words)
+    words = w.rng.choice([*_WORD_COUNTS, *_LONG_WORD_COUNTS * 2]) if w.rng.random() < 0.7 else w.size(10, 999)
+    prompt = w.say("write_words", n=w.rng.choice([words, words, f"{words:,}"]))
     return w.made_up(prompt, words * (0.8 if "字" in prompt else _TOKENS_A_WORD) + 5, system=w.sometimes_system())
 
 
@@ -158,9 +158,11 @@ def _labelling(w: _Writer) -> Trace:
 
 
 def _rewriting(w: _Writer) -> Trace:
-    text = w.passage(15, 8000)
-    if w.rng.random() < 0.25:
+    text, kind = w.passage(15, 8000), w.rng.random()
+    if kind < 0.25:
         return w.made_up(text, 1.15 * _tokens(text) + 2, system=w.say("system_rewrite"))
+    if kind < 0.4:
+        return w.made_up(w.say("translation", text=text), 1.15 * _tokens(text) + 2, system=w.sometimes_system())
     prompt = w.say("around", ask=w.say("rewrite"), text=text)
     return w.made_up(prompt, 1.15 * _tokens(text) + 10, system=w.sometimes_system())
 
@@ -168,6 +170,9 @@ def _rewriting(w: _Writer) -> Trace:
 def _summarising(w: _Writer) -> Trace:
     text, ask = w.passage(400, 12000), w.say("summarise")
     tokens = 6 * math.sqrt(_tokens(text))  # 60 tokens for a paragraph, and 300 for five pages
+    if w.rng.random() < 0.25:
+        words = w.size(15, 400)
+        ask, tokens = w.say("summary_limit", ask=ask, n=words), min(1.2 * words + 5, 1.5 * tokens)
     if w.rng.random() < 0.3:
         return w.made_up(text, tokens, system=w.system(f"{ask}."))
     return w.made_up(w.say("around", ask=ask, text=text), tokens, system=w.sometimes_system())
@@ -175,7 +180,9 @@ def _summarising(w: _Writer) -> Trace:
 
 def _greeting(w: _Writer) -> Trace:
     w.short()
-    return w.made_up(w.say(w.rng.choice(["greeting"] * 4 + ["thanks"] * 2 + ["sum"])), 22, system=w.sometimes_system())
+    return w.made_up(
+        w.say(w.rng.choice(["greeting"] * 2 + ["small_talk", "thanks", "sum"])), 22, system=w.sometimes_system()
+    )
 
 
 def _following_up(w: _Writer) -> Trace:

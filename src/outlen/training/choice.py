@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from xgboost import Booster
 
 from outlen.training.arrays import Flags, Floats
 from outlen.training.examples import Examples
@@ -52,37 +53,34 @@ class CrossValidation:
             fit &= True if rows is None else rows
             # The other folds' scores were fitted on this one. Trees would learn to undo that, and so seem to do harm.
             nested = start.score + (0 if start.shifts is None else start.shifts[fold])
-            booster = fit_regressor(
-                *self._residuals(replace(start, score=nested), fit), self.sized(settings), self.seed
-            )
-            score[held] += margins(booster, start.features, held)
+            score[held] += margins(self._grow(replace(start, score=nested), settings, fit), start.features, held)
         return score
 
-    def _residuals(self, start: Candidate, rows: Flags | slice) -> tuple[Floats, Floats, Floats]:
-        residual = self.target - start.score
-        residual -= self.examples.source_levels(residual)
+    def _grow(self, start: Candidate, settings: TreeSettings, rows: Flags | slice = slice(None)) -> Booster:
+        # Only the order of scores matters, so enlarging the target is the same as shrinking the linear part.
+        residual = self.target / settings.linear_share - start.score
+        residual -= self.examples.source_levels(self.target - start.score)
         residual -= np.average(residual, weights=self.examples.weight)
-        return start.features[rows], residual[rows], self.examples.weight[rows]
+        weight = self.examples.weight[rows]
+        return fit_regressor(start.features[rows], residual[rows], weight, self.sized(settings), self.seed)
 
     def pick(self, settings: TreeSettings) -> tuple[Candidate, dict[str, float]]:
         """The winner, and each method's cross-validated tau."""
-        # A gain below this is as likely to be chance, so the safer choice keeps its place.
-        margin = 0.15 / np.sqrt(self.examples.scored.sum())
-        # Trees must clear a higher bar on a small set, where the best of many trials gains that much by chance.
-        bar = max(margin / 4, 6 / self.examples.scored.sum())
+        margin = self.examples.margin
         best = {c.method: c for c in sorted([*self.ready, *self.starts], key=self.tau)}
         grown = {}
         for start in self.starts:
             candidate = replace(start, score=self.with_trees(start, settings))
-            if self.tau(candidate) > self.tau(best[start.method]) + bar:
+            if self.tau(candidate) > self.tau(best[start.method]) + margin / 4:
                 best[start.method], grown[start.method] = candidate, start
         taus = {method: self.tau(best[method]) for method in METHODS if method in best}
         # Prompt length is a safeguard for narrow domains. It can't tell one kind of traffic from another.
         bonus = {"length": -np.inf if self.examples.by_source else 2 * margin, "adapt": margin}
+        if "adapt" in taus:  # it can all but ignore its base, and knows more of traffic that has yet to come
+            bonus["scratch"] = -2 * margin
         winner = best[max(taus, key=lambda method: taus[method] + bonus.get(method, 0))]
         if winner.method in grown:
-            residuals = self._residuals(grown[winner.method], slice(None))
-            trees = Forest.of_booster(fit_regressor(*residuals, self.sized(settings), self.seed), 1)
+            trees = Forest.of_booster(self._grow(grown[winner.method], settings), 1)
             winner = replace(winner, ranker=replace(winner.ranker, trees=(*winner.ranker.trees, trees)))
         return winner, taus
 

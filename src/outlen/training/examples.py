@@ -39,6 +39,11 @@ class Examples:
     def fold_count(self) -> int:
         return int(self.fold.max()) + 1
 
+    @property
+    def margin(self) -> float:
+        """A gain in tau below this is as likely to be chance, so the safer choice keeps its place."""
+        return float(0.15 / np.sqrt(self.scored.sum()))
+
     def splits(self) -> Iterator[tuple[Flags, Flags]]:
         """The examples to fit on and to predict, for each fold."""
         return ((self.fold != fold, self.fold == fold) for fold in range(self.fold_count))

@@ -85,7 +85,9 @@ def fit(
         winners[name], taus[name] = validation.pick(trees)
         variants[name] = _calibrated(validation, winners[name], labels.lengths, trees, settings.thresholds)
         params[name] = asdict(validation.sized(trees)) | {"word_strength": winners[name].strength}
-    default = max(winners, key=lambda name: taus[name][winners[name].method])
+    # The request variant reads all that the others do, so it wins near-ties.
+    lead = {REQUEST.variant: examples.margin}
+    default = max(winners, key=lambda name: taus[name][winners[name].method] + lead.get(name, 0))
     curve_of = default if validations[default].inputs.words else REQUEST.variant
     choices = Choices(
         method=winners[default].method,

@@ -24,6 +24,9 @@ _DRAWS = 8
 _HALF_TRUSTED = 20  # with this many answers, all in atypical sources, an LLM gets half of its measured offset
 _FURTHEST = 0.4  # in log tokens; an LLM that is wordy around its tool calls need not be wordy in chat
 _FEWEST_TO_COMPARE = 5  # answers with thinking, and without
+# Real answers scatter, so their mean lies above their typical length, and calibration adds that back. A made-up length
+# is a mean already.
+_UNSCATTERED = 0.75
 LOG_SHARE = 0.5
 """The target is a blend. Ranks suit an order, but only log lengths tell 3,000 tokens from 1,000, or 3 from 30."""
 
@@ -76,7 +79,8 @@ def make_labels(examples: Examples, inputs: Inputs, known: Scales, settings: Tra
     for row, drawn in zip(np.flatnonzero(cut).tolist(), np.exp(draws), strict=True):
         answers[row] = traces[row].samples or tuple(drawn)
     row_of = np.repeat(np.arange(len(traces)), [len(some) for some in answers])
-    targets = _targets(np.concatenate(answers) / scale[row_of], (weight / np.bincount(row_of))[row_of])
+    scale_of_target = scale / [_UNSCATTERED if trace.source == AUGMENTED else 1 for trace in traces]
+    targets = _targets(np.concatenate(answers) / scale_of_target[row_of], (weight / np.bincount(row_of))[row_of])
     return Labels(examples.mean(np.bincount(row_of, targets) / np.bincount(row_of)), lengths / scale, scales)
 
 

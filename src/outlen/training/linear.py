@@ -19,11 +19,15 @@ STRENGTHS = (0.15, USUAL_STRENGTH, 1.8)
 """How far word weights may stray from zero. Cross-validation picks one."""
 # Prior variances of the weights on standardised columns, as shares of the noise's variance.
 _SHAPE_VARIANCE, _TELLING_VARIANCE, _FREE = 0.006, 0.05, 10.0
-_TRUST, _TRUST_VARIANCE = 0.9, 0.02  # the prior on the share of a base's score that carries over
+_TRUST, _TRUST_VARIANCE = 0.8, 0.1  # the prior on the share of a base's score that carries over
+# A factor on the shape columns' variances beside a base, which has weighed them already. A looser correction scores
+# no better on like traffic, and worse once the traffic drifts.
+_CORRECTION = 0.25
 _LEAST_SPREAD = 0.15  # or standardising would blow up a nearly constant column
 _TOLERANCE = 5e-4  # of the solver; a tighter one changes no tau
-# A column with a larger sum of squares is as good as unpenalised anyway, and would slow the solver severalfold.
-_MOST_ENERGY = 100.0
+# A column's sum of squares is capped, since a larger one slows the solver severalfold. The cap grows with the examples,
+# or words would take over what counts and cues explain, and those alone carry over to new wordings.
+_MOST_ENERGY, _ENERGY_EACH = (100, 2000), 0.05
 _MOST_ENTRIES = 60_000_000  # in the matrix of one fit, at 8 bytes each; beyond that it is fitted on a sample
 _THREADS = ThreadpoolController()
 
@@ -121,10 +125,11 @@ def fit_linear(
             (views[held], score[held]), trusts[held] = predicted(fit, held), trust_of(fit)
         return views, score, trusts
 
+    caution = 0 if base is None else examples.margin  # stay near the base unless straying clearly pays
     by_strength = zip(*(solved(fit, strengths) for fit, _ in examples.splits()), strict=True)
     strength, (views, score, trusts) = max(
         zip(strengths, map(out_of_fold, by_strength), strict=True),
-        key=lambda tried: examples.tau(tried[1][1] + tried[1][2] * start, target),
+        key=lambda tried: examples.tau(tried[1][1] + tried[1][2] * start, target) - caution * np.log(tried[0]),
     )
     shifts = np.zeros((examples.fold_count, len(target)))
     for pair in itertools.combinations(range(examples.fold_count), 2) if nested and examples.fold_count > 2 else ():
@@ -147,11 +152,13 @@ def _dense(inputs: Inputs, base: Floats | None) -> tuple[Floats, Floats, Floats]
     spread = np.maximum(shape.std(axis=0), _LEAST_SPREAD)
     columns = [(shape - shape.mean(axis=0)) / spread * (np.ptp(shape, axis=0) > 0), np.ones(len(shape))]
     variance = np.append(np.full(len(spread), _SHAPE_VARIANCE), _FREE)
-    variance[[inputs.length, *inputs.telling]] = _TELLING_VARIANCE
+    variance[list(inputs.telling)] = _TELLING_VARIANCE
     if base is not None:
+        variance[:-1] *= _CORRECTION
         spread = np.append(spread, max(float(base.std()), 0.02))
         columns.append((base - base.mean()) / spread[-1])
         variance = np.append(variance, _TRUST_VARIANCE)
+    variance[inputs.length] = _TELLING_VARIANCE
     return np.column_stack(columns).astype(np.float32), variance, spread
 
 
@@ -176,7 +183,8 @@ def _solve(
         return matrix
 
     energy = np.einsum("r,rc->c", weight[rows], dense[rows] ** 2)
-    deviations = np.sqrt(np.minimum(variance / USUAL_STRENGTH, _MOST_ENERGY / (energy + 1e-9)))
+    most = np.clip(_ENERGY_EACH * weight[rows].sum(), *_MOST_ENERGY)
+    deviations = np.sqrt(np.minimum(variance / USUAL_STRENGTH, most / (energy + 1e-9)))
     blocks = [
         scaled(one.terms.matrix[one.terms.of_example[rows]], root * one.gate[rows] * one.prior**0.5)
         for one in inputs.words
@@ -184,7 +192,7 @@ def _solve(
     blocks.append(scaled(sparse.csr_array(dense[rows] * deviations.astype(np.float32)), root))
     ends = np.cumsum([block.shape[1] for block in blocks])
     if nuisance is not None:
-        free = np.minimum(_FREE, _MOST_ENERGY / (nuisance[rows].power(2).T @ weight[rows] + 1e-9))
+        free = np.minimum(_FREE, most / (nuisance[rows].power(2).T @ weight[rows] + 1e-9))
         blocks.append(scaled((nuisance[rows] @ sparse.diags_array(free**0.5)).astype(np.float32), root))
     matrix = sparse.hstack(blocks, format="csr")
     del blocks

@@ -29,32 +29,34 @@ _GRID = 1024
 
 @dataclass(frozen=True)
 class TreeSettings:
-    depth: int = 3
-    rounds: int = 80
-    rate: float = 0.04
-    leaf_weight: float = 10.0
-    column_share: float = 0.7
+    """The defaults make many unlike, cautious trees, which do no harm even on a hundred examples."""
+
+    depth: int = 4
+    rounds: int = 60
+    rate: float = 0.05
+    leaf_weight: float = 5.0
+    column_share: float = 0.5  # of the features, for each split
+    linear_share: float = 1.0  # of the target that is left to the linear part; below 1 the trees relearn the rest
 
     def for_requests(self) -> "TreeSettings":
-        """One level deeper and with more rounds, so that one trial tunes every variant."""
+        """Deeper, with more rounds and a smaller share of its many features, so that one trial tunes every variant."""
         depth = min(self.depth + 1, _DEEPEST)
-        return replace(self, depth=depth, rounds=min(self.rounds * 3 // 2, REQUEST_BUDGET // depth))
+        rounds = min(self.rounds * 3 // 2, REQUEST_BUDGET // depth)
+        return replace(self, depth=depth, rounds=rounds, column_share=0.4 * self.column_share)
 
 
 def _matrix(features: Floats, **known: Any) -> xgboost.DMatrix:
     return xgboost.DMatrix(np.floor(features.astype(np.float64) * _GRID + 0.5) / _GRID, nthread=1, **known)
 
 
-def _common(settings: TreeSettings, seed: int) -> dict[str, Any]:
+def _common(seed: int) -> dict[str, Any]:
     # One thread: it gives the same trees on every machine, and does not stall beside a busy LLM.
     return {
         "nthread": 1,
         "seed": seed,
         "base_score": 0.0,
         "max_bin": 64,
-        "subsample": 0.7,
-        "colsample_bytree": settings.column_share,
-        "lambda": 5.0,
+        "subsample": 0.6,
     }
 
 
@@ -62,18 +64,17 @@ def fit_regressor(
     features: Floats, target: Floats, weight: Floats, settings: TreeSettings, seed: int
 ) -> xgboost.Booster:
     shape = {"max_depth": settings.depth, "eta": settings.rate, "min_child_weight": settings.leaf_weight}
-    return xgboost.train(
-        _common(settings, seed) | shape, _matrix(features, label=target, weight=weight), settings.rounds
-    )
+    shape |= {"colsample_bynode": settings.column_share, "lambda": 30}
+    return xgboost.train(_common(seed) | shape, _matrix(features, label=target, weight=weight), settings.rounds)
 
 
 def fit_classifier(
     features: Floats, classes: Ints, weight: Floats, settings: TreeSettings, seed: int
 ) -> xgboost.Booster:
-    shape = {"max_depth": _CLASS_DEPTH, "eta": 0.35, "min_child_weight": settings.leaf_weight / 4}
+    shape = {"max_depth": _CLASS_DEPTH, "eta": 0.35, "min_child_weight": settings.leaf_weight / 4, "lambda": 5}
     task = {"objective": "multi:softprob", "num_class": 3}
     data = _matrix(features, label=classes, weight=weight)
-    return xgboost.train(_common(settings, seed) | shape | task, data, _CLASS_ROUNDS)
+    return xgboost.train(_common(seed) | shape | task, data, _CLASS_ROUNDS)
 
 
 def margins(booster: xgboost.Booster, features: Floats, rows: Flags | slice = slice(None)) -> Floats:

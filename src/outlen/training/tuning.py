@@ -17,7 +17,8 @@ from outlen.training.choice import CrossValidation
 from outlen.training.settings import TrainOptions
 from outlen.training.trees import BUDGET, TreeSettings
 
-_MOST_EXAMPLES = 15_000  # to fit on in a trial; more hardly changes which settings win
+# To fit on in a trial. A sample favours trees that are too weak, so a model for others to start from gets all.
+_MOST_EXAMPLES = 15_000
 _DONE = (TrialState.COMPLETE,)
 
 
@@ -104,13 +105,14 @@ def _connect(url: str) -> optuna.storages.RDBStorage:
 
 
 def _suggest(trial: optuna.Trial) -> TreeSettings:
-    depth = trial.suggest_int("depth", 2, 6)
+    depth = trial.suggest_int("depth", 3, 5)
     return TreeSettings(
         depth=depth,
-        rounds=min(trial.suggest_int("rounds", 20, 100), BUDGET // depth),
-        rate=trial.suggest_float("rate", 0.01, 0.2, log=True),
-        leaf_weight=trial.suggest_float("leaf_weight", 3, 60, log=True),
-        column_share=trial.suggest_float("column_share", 0.4, 1),
+        rounds=min(trial.suggest_int("rounds", 40, 100), BUDGET // depth),
+        rate=trial.suggest_float("rate", 0.02, 0.2, log=True),
+        leaf_weight=trial.suggest_float("leaf_weight", 2, 40, log=True),
+        column_share=trial.suggest_float("column_share", 0.25, 1, log=True),
+        linear_share=min(trial.suggest_float("linear_share", 0.3, 1.3), 1.0),
     )
 
 
@@ -119,7 +121,8 @@ def tune(
 ) -> Tuned:
     """Run trials until the study has `settings.trials` finished ones, whoever ran them."""
     count = len(next(iter(validations.values())).target)
-    rows = np.random.default_rng(settings.seed).random(count) < _MOST_EXAMPLES / count
+    share = 1 if settings.leave_sources_out else _MOST_EXAMPLES / count
+    rows = np.random.default_rng(settings.seed).random(count) < share
 
     def finished() -> list[optuna.trial.FrozenTrial]:
         return study.get_trials(deepcopy=False, states=_DONE)
@@ -136,15 +139,17 @@ def tune(
 
     with _storage_errors(settings.storage):
         if settings.trials and not study.get_trials():
-            study.enqueue_trial(asdict(TreeSettings()), skip_if_exists=True)
+            for usual in (TreeSettings(), TreeSettings(linear_share=0.5)):
+                study.enqueue_trial(asdict(usual), skip_if_exists=True)
         while len(finished()) < settings.trials:
             study.optimize(objective, n_trials=1)
         results = {trial.number: trial.user_attrs["result"] for trial in finished()}
         trials = [Trial(number=n, settings=one["settings"], tau=one["tau"]) for n, one in results.items()]
 
     def best(name: str) -> TreeSettings:
-        return (
-            TreeSettings(**max(trials, key=lambda trial: trial["tau"][name])["settings"]) if trials else TreeSettings()
-        )
+        # The best of many trials gains a little by chance, so it must beat the defaults by more than that.
+        lead = validations[name].examples.margin * 2
+        found = [(TreeSettings(**trial["settings"]), trial["tau"][name]) for trial in trials] or [(TreeSettings(), 0)]
+        return max(found, key=lambda one: one[1] + lead * (one[0] == TreeSettings()))[0]
 
     return Tuned({name: best(name) for name in validations}, trials)

@@ -116,7 +116,7 @@ def _outputs(rows: int | str) -> tuple[Tensor, ...]:
 
 REQUEST = FeatureSet(
     "request",
-    "1",
+    "2",
     Variant("request.onnx", "request/1", request.INPUTS, _outputs(1), WINDOW, weights="request.weights"),
     request.FEATURE_NAMES,
     {name: request.NO_NAMES if name in request.NAME_LISTS else NO_WORDS for name in _PRIORS},
