@@ -61,7 +61,7 @@ class CrossValidation:
         residual = self.target / settings.linear_share - start.score
         residual -= self.examples.source_levels(self.target - start.score)
         residual -= np.average(residual, weights=self.examples.weight)
-        weight = self.examples.weight[rows]
+        weight = self.examples.tree_weight[rows]
         return fit_regressor(start.features[rows], residual[rows], weight, self.sized(settings), self.seed)
 
     def pick(self, settings: TreeSettings) -> tuple[Candidate, dict[str, float]]:

@@ -44,6 +44,14 @@ class Examples:
         """A gain in tau below this is as likely to be chance, so the safer choice keeps its place."""
         return float(0.15 / np.sqrt(self.scored.sum()))
 
+    @property
+    def tree_weight(self) -> Floats:
+        """Trees that are meant for other traffic must not learn a few heavy conversations by heart.
+
+        Nor do they get estimated lengths, which follow the words so closely that the trees would overrate words.
+        """
+        return np.minimum(self.weight, 1) * self.calibrated if self.by_source else self.weight
+
     def splits(self) -> Iterator[tuple[Flags, Flags]]:
         """The examples to fit on and to predict, for each fold."""
         return ((self.fold != fold, self.fold == fold) for fold in range(self.fold_count))
@@ -57,7 +65,8 @@ class Examples:
         # The made-up requests count as one more source, or nothing would be chosen for what only they show.
         parts = [self.calibrated & (self.source == source) for source in np.unique(self.source[self.calibrated])]
         taus = [kendall_tau(predicted[part], target[part]) for part in parts]
-        return float(np.average(taus, weights=[self.weight[part].sum() for part in parts]))
+        # A large source is measured better, but is still only one kind of traffic.
+        return float(np.average(taus, weights=np.sqrt([self.weight[part].sum() for part in parts])))
 
     def source_levels(self, residual: Floats) -> Floats:
         """The part of an out-of-fold residual that only says that the example's whole source was left out.
