@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -47,10 +48,10 @@ class Bench:
         traces = list(read_traces([self.data / f"{name}.jsonl.gz"]))
         return [replace(trace, model=None) for trace in traces] if anonymous else traces
 
-    def train(self, traces: Sequence[Trace], scratch: bool = False) -> tuple[Trained, str]:
-        """What a default `train` gives, and how it was made."""
+    def train(self, traces: Sequence[Trace], **changes: Any) -> tuple[Trained, str]:
+        """What a default `train` gives, but for `changes`, and how it was made."""
         start = time.process_time()
-        trained = fit_version(traces, TrainOptions(base=None if scratch else self.general, trials=self.trials))
+        trained = fit_version(traces, TrainOptions(**{"base": self.general, "trials": self.trials} | changes))
         method, seconds = trained.manifest.training["method"], time.process_time() - start
         return trained, f"{method} on {len(traces):,} rows, in {seconds:.0f} s of CPU"
 
@@ -101,7 +102,7 @@ def small(bench: Bench) -> None:
 
 def suites(bench: Bench) -> None:
     for name in SUITES:
-        trained, remark = bench.train(bench.read(f"suites/{name}/train"), scratch=True)
+        trained, remark = bench.train(bench.read(f"suites/{name}/train"), base=None)
         test = bench.read(f"suites/{name}/test", anonymous=True)
         report(f"{name}, from scratch", trained.model(), test, remark)
         if name == "chat":
@@ -118,14 +119,16 @@ def seqsched(bench: Bench) -> None:
         ]
         for part in ("train", "test")
     )
-    trained, remark = bench.train(train)
-    model = trained.model()
-    report("seqsched", model, test, remark)
-    said = model.predict_many(test, max_tokens=0)
-    for guess in ("expected_tokens", "median_tokens"):
-        errors = np.abs([min(getattr(p, guess), 512) - (t.output_tokens or 0) for p, t in zip(said, test, strict=True)])
-        within = f"{np.mean(errors <= 50):.1%} within 50 and {np.mean(errors <= 100):.1%} within 100"
-        print(f"  {guess}: mean error {errors.mean():.1f} tokens, {within}")
+    # Their predictor learnt from every training row, where a default `train` keeps some back to score itself.
+    for title, changes in (("seqsched", {}), ("seqsched, no rows held out", {"held_out": 0})):
+        trained, remark = bench.train(train, **changes)
+        model = trained.model()
+        report(title, model, test, remark)
+        said, actual = model.predict_many(test, max_tokens=0), np.array([trace.output_tokens for trace in test])
+        for guess in ("expected_tokens", "median_tokens"):
+            errors = np.abs(np.minimum([getattr(one, guess) for one in said], 512) - actual)
+            within = f"{np.mean(errors <= 50):.1%} within 50 and {np.mean(errors <= 100):.1%} within 100"
+            print(f"  {guess}: mean error {errors.mean():.1f} tokens, {within}")
 
 
 PARTS = {part.__name__: part for part in (general, conversations, small, suites, seqsched)}

@@ -1,10 +1,13 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from outlen.traces.grouping import families
 from outlen.traces.record import Trace
 from outlen.training import split
+from outlen.training.examples import arrange
+from outlen.training.settings import TrainOptions
 
 
 def held_out(traces, seed=0):
@@ -53,3 +56,14 @@ def test_each_source_is_a_fold():
     scored = np.array([True, True, True, False, False])
     fold = split.source_folds(np.array([0, 1, 2, 3, 1]), scored, ["a", "b", "a", "estimated", "wrapped"])
     assert fold[0] == fold[2] != fold[1] == fold[4]
+
+
+def test_leaving_sources_out_limits_what_one_source_can_sway():
+    sources = ["large"] * 160 + ["heavy"] * 4 + ["estimated"] * 4
+    traces = [Trace(prompt=f"prompt {n}", source=source) for n, source in enumerate(sources)]
+    settings = TrainOptions(leave_sources_out=True, source_weights={"heavy": 2.5})
+    examples = arrange(traces, np.arange(168), np.arange(168) < 164, settings)
+    assert examples.tree_weight.tolist() == [1] * 164 + [0] * 4
+    # One source is in order and the other reversed. The first has 16 times the weight, and 4 times the say.
+    target = np.arange(168.0)
+    assert examples.tau(np.where(target < 160, target, -target), target) == pytest.approx((4 - 1) / 5)
