@@ -13,6 +13,7 @@ from outlen.traces.record import from_dict
 from outlen.training import run
 from outlen.training.settings import TrainOptions
 from outlen.training.trees import TreeSettings
+from outlen.training.tuning import best_settings
 from outlen.training.version import fit_version
 from support.training import THINGS, save, traffic
 
@@ -54,6 +55,16 @@ def test_a_trial_that_leads_by_no_more_than_chance_does_not_replace_the_defaults
     taus = [trial["tau"]["text"] for trial in trained.trials]
     assert taus[0] < max(taus) < taus[0] + 0.02
     assert asdict(TreeSettings()).items() <= trained.manifest.training["params"]["text"].items()
+
+
+@pytest.mark.parametrize(
+    ("taus", "winner"),
+    [((0.3, 0.305, 0.308), 0), ((0.3, 0.305, 0.312), 2), ((0.3, 0.32, 0.325), 1), ((0.3, 0.32, 0.335), 2)],
+)
+def test_a_searched_trial_must_clearly_beat_the_better_of_the_usual_settings(taus, winner):
+    tried = (TreeSettings(), TreeSettings(linear_share=0.5), TreeSettings(rate=0.2))
+    trials = [{"settings": asdict(one), "tau": {"text": tau}} for one, tau in zip(tried, taus, strict=True)]
+    assert best_settings(trials, "text", 0.01) == tried[winner]
 
 
 def test_the_request_variant_wins_a_near_tie():

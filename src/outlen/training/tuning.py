@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, TypedDict
@@ -20,6 +20,7 @@ from outlen.training.trees import BUDGET, TreeSettings
 # To fit on in a trial. A sample favours trees that are too weak, so a model for others to start from gets all.
 _MOST_EXAMPLES = 15_000
 _DONE = (TrialState.COMPLETE,)
+_USUAL = (TreeSettings(), TreeSettings(linear_share=0.5))  # the first trials
 
 
 class Trial(TypedDict):
@@ -139,17 +140,24 @@ def tune(
 
     with _storage_errors(settings.storage):
         if settings.trials and not study.get_trials():
-            for usual in (TreeSettings(), TreeSettings(linear_share=0.5)):
+            for usual in _USUAL:
                 study.enqueue_trial(asdict(usual), skip_if_exists=True)
         while len(finished()) < settings.trials:
             study.optimize(objective, n_trials=1)
         results = {trial.number: trial.user_attrs["result"] for trial in finished()}
         trials = [Trial(number=n, settings=one["settings"], tau=one["tau"]) for n, one in results.items()]
 
-    def best(name: str) -> TreeSettings:
-        # The best of many trials gains a little by chance, so it must beat the defaults by more than that.
-        lead = validations[name].examples.margin * 2
-        found = [(TreeSettings(**trial["settings"]), trial["tau"][name]) for trial in trials] or [(TreeSettings(), 0)]
-        return max(found, key=lambda one: one[1] + lead * (one[0] == TreeSettings()))[0]
+    return Tuned(
+        {name: best_settings(trials, name, one.examples.margin * 2) for name, one in validations.items()}, trials
+    )
 
-    return Tuned({name: best(name) for name in validations}, trials)
+
+def best_settings(trials: Sequence[Trial], variant: str, lead: float) -> TreeSettings:
+    """The best of many trials gains a little by chance, so it must beat the usual settings by more than `lead`."""
+    taus = {TreeSettings(**trial["settings"]): trial["tau"][variant] for trial in trials}
+    chosen = _USUAL[0]
+    for rivals in (_USUAL, taus):
+        best = max(rivals, key=lambda one: taus.get(one, -np.inf), default=chosen)
+        if taus.get(best, -np.inf) > taus.get(chosen, -np.inf) + lead:
+            chosen = best
+    return chosen
