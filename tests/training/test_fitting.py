@@ -68,7 +68,7 @@ def test_a_searched_trial_must_clearly_beat_the_better_of_the_usual_settings(tau
 
 
 def test_the_request_variant_wins_a_near_tie():
-    manifest = fit(crossed(200, 0)).manifest
+    manifest = fit(crossed(200, 5)).manifest
     request, text = (max(manifest.training["cross_validation"][name].values()) for name in ("request", "text"))
     assert request < text < request + 0.01
     assert manifest.default_variant == "request"

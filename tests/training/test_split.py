@@ -67,3 +67,14 @@ def test_leaving_sources_out_limits_what_one_source_can_sway():
     # One source is in order and the other reversed. The first has 16 times the weight, and 4 times the say.
     target = np.arange(168.0)
     assert examples.tau(np.where(target < 160, target, -target), target) == pytest.approx((4 - 1) / 5)
+
+
+@pytest.mark.parametrize("measured", [True, False])
+def test_trees_get_a_copy_under_a_persona_only_if_its_original_was_measured(measured):
+    traces = [Trace(prompt=f"prompt {n}", output_tokens=99, source="abcd"[n % 4]) for n in range(160)]
+    traces += [Trace(prompt=f"{n} " * 300, output_tokens=99, source="abcd"[n % 4]) for n in range(160)]
+    scored = (np.arange(320) >= 160) | measured  # only the short prompts are copied
+    examples = arrange(
+        traces, np.arange(320), scored, TrainOptions(leave_sources_out=True, augmentation={"persona": 9})
+    )
+    assert examples.tree_weight[320:].tolist() == [measured] * 9

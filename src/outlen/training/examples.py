@@ -29,6 +29,7 @@ class Examples:
     fold: Ints
     scored: Flags  # False where a score would flatter: the base was trained on it, or its label is an estimate
     calibrated: Flags  # the scored ones and the augmented ones, which alone may show the shortest and longest answers
+    trusted: Flags  # those, and the altered copies of scored ones
     source: Ints | None = None  # if folds leave whole sources out; tau is then the mean within them
 
     @property
@@ -50,7 +51,7 @@ class Examples:
 
         Nor do they get estimated lengths, which follow the words so closely that the trees would overrate words.
         """
-        return np.minimum(self.weight, 1) * self.calibrated if self.by_source else self.weight
+        return np.minimum(self.weight, 1) * self.trusted if self.by_source else self.weight
 
     def splits(self) -> Iterator[tuple[Flags, Flags]]:
         """The examples to fit on and to predict, for each fold."""
@@ -94,7 +95,8 @@ class Examples:
 def arrange(traces: Sequence[Trace], family: Ints, scored: Flags, settings: TrainOptions) -> Examples:
     copies = augment(traces, settings)
     traces = [*traces, *(copy for _, copy in copies)]
-    family = np.append(family, family[[row for row, _ in copies]])
+    originals = [row for row, _ in copies]
+    family, trusted = np.append(family, family[originals]), np.append(scored, scored[originals])
     scored = np.append(scored, np.zeros(len(copies), bool))
 
     of_row = numbered([(request_key(t), t.answer_format, t.must_call_tool, t.max_tokens) for t in traces])
@@ -108,4 +110,6 @@ def arrange(traces: Sequence[Trace], family: Ints, scored: Flags, settings: Trai
     calibrated = scored | np.array([source == AUGMENTED for source in sources])
     requests: list[Shape] = [traces[row] for row in first]
     source = numbered(sources) if by_source else None
-    return Examples(traces, of_row, requests, family, weight, fold, scored, calibrated, source)
+    return Examples(
+        traces, of_row, requests, family, weight, fold, scored, calibrated, calibrated | trusted[first], source
+    )
