@@ -71,7 +71,7 @@ def _word_features() -> dict[str, Feature]:
     views = reader.FEATURE_NAMES[: len(reader.VIEWS)]
     # A later question's words count for half, and for a fifth after a tool result. Those of a text that is to be
     # translated, summarised or labelled are about something else than the answer, and a stated length overrules them.
-    asks = {"": 1, "has previous_answer_chars": -0.5, "has last_results": -0.3, "states a length": -0.5}
+    asks = {"": 1, "has previous_answer_chars": -0.5, "has last_results": -0.3, "states a length": -0.65}
     asks |= {"cue: follows input": -0.85, "system cue: follows input": -0.9, "system cue: label": -0.8}
     asks |= {"cue: summary": -0.5}
     return {
