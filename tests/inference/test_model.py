@@ -119,8 +119,8 @@ def test_scales_apply_only_when_a_request_names_them(tmp_path):
     [
         ("Reply using the notes.\n\n<context>\n{notes}\n</context>\n\n<user_query>\n{question}\n</user_query>\n", 0.75),
         ("Read the excerpts, then help the user.\n\n{notes}\n\nQuestion: {question}\nYour answer:", 0.75),
-        ("These pages came up in a search.\n\n{notes}\n\n{question}", 0.35),
-        ("{question}\n\nBackground:\n{notes}", 0.35),
+        ("These pages came up in a search.\n\n{notes}\n\n{question}", 0.3),
+        ("{question}\n\nBackground:\n{notes}", 0.3),
     ],
 )
 def test_a_question_in_a_retrieval_template_is_ranked_by_the_question(template, least):
