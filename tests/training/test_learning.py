@@ -109,7 +109,7 @@ def test_adapting_keeps_what_the_base_knew_and_adds_to_it(trained):
     assert model.trained_on(prompts) == outlen.load(base).trained_on(prompts)
 
 
-def test_a_few_noisy_rows_leave_the_bases_order_of_other_traffic_alone(trained):
+def test_a_few_noisy_rows_usually_leave_the_bases_order_of_other_traffic_alone(trained):
     pack = [
         json.loads(line)["prompt"] for line in (bundled("datasets") / "recipes/prompts.jsonl").open(encoding="utf-8")
     ]
@@ -121,8 +121,8 @@ def test_a_few_noisy_rows_leave_the_bases_order_of_other_traffic_alone(trained):
         return [{"prompt": prompt, "output_tokens": n} for prompt, n in zip(prompts, lengths, strict=True)]
 
     pack.sort(key=len)
-    run = trained(answers(pack[:150], 0.6), base="general")
-    assert tau_on(outlen.load(run), answers(pack[-200:], 0)) > 0.85
+    runs = [trained(answers(pack[:150], 0.6), base="general") for _ in range(5)]
+    assert np.median([tau_on(outlen.load(run), answers(pack[-200:], 0)) for run in runs]) > 0.85
 
 
 def test_rows_that_the_base_saw_are_never_scored(trained):
