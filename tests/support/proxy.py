@@ -12,7 +12,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -193,7 +193,10 @@ class Seen:
         self.done.set()
 
     def reply(self, body, status=200, headers=None):
-        self.start(status, headers).write(json.dumps(body).encode() if isinstance(body, dict) else body).end()
+        # The proxy hangs up as soon as it sees an error that it will retry.
+        with suppress(ConnectionError) if status >= 400 else nullcontext():
+            self.start(status, headers).write(json.dumps(body).encode() if isinstance(body, dict) else body).end()
+        self.done.set()
 
     def finish(self, tokens=5, **more):
         self.reply(ollama_line("Hi") + ollama_line(done_reason="stop", eval_count=tokens, **more))
@@ -273,3 +276,14 @@ def recording(folder, *args, backend=None):
         Running("collect-traces", "--backend", fake.url, "--out", file, *args, traces=file) as proxy,
     ):
         yield proxy, fake
+
+
+VLLM_PAGES = {"/v1/models": {"data": [{"id": "m", "owned_by": "vllm"}]}}
+
+
+def served(proxy, backend, body=None, headers=None, path="/api/chat", **final):
+    pending = proxy.send(path, body or chat("Soup?"), headers)
+    seen = backend.next()
+    seen.finish(**final)
+    assert pending.answer().status == 200
+    return seen

@@ -1,0 +1,93 @@
+"""A proxy in a thread, where a test can see and set its state."""
+
+import asyncio
+import math
+import threading
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+
+import pytest
+from aiohttp import web
+
+from outlen.proxy import dispatch, replicas
+from outlen.proxy.forward import Proxy
+from outlen.proxy.gate import Gate
+from outlen.proxy.guard import host_guard
+from outlen.proxy.notices import Notices
+from outlen.proxy.recorder import Recorder
+from outlen.proxy.relay import Refusal
+from outlen.proxy.replicas import Pool, Replica
+from outlen.traces.read import read_traces
+from support.proxy import Backend, Pending, until
+
+
+class FirstUsable(Gate):
+    """A queue with no policy: any number of slots, and always the first replica that the pool offers."""
+
+    queues, full, room = True, False, math.inf
+
+    def check_room(self, size):
+        if size > self.room:
+            raise Refusal(429, "queue_full", "Full.", 1)
+
+    async def admit(self, call):
+        self.admitted.append(call)
+        if self.full:
+            raise Refusal(429, "queue_full", "Full.", 1)
+        while not (usable := self.pool.usable(call)):
+            await asyncio.sleep(0.01)
+        return usable[0]
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    monkeypatch.setattr(replicas, "PROBE_EVERY_S", 0.1)
+    monkeypatch.setattr(replicas, "PROBE_DOWN_EVERY_S", 0.02)
+    monkeypatch.setattr(dispatch, "_UNAVAILABLE_PAUSE_S", 0.01)
+
+    @contextmanager
+    def running(backends, stall_s):
+        it, ready = SimpleNamespace(log=[], loop=None), threading.Event()
+        said, file = Notices(it.log.append, it.log.append), tmp_path / "traces.jsonl"
+
+        async def main(recorder):
+            it.pool = Pool([Replica(backend.url) for backend in backends], said)
+            it.gate, it.loop, it.stop = FirstUsable(it.pool), asyncio.get_running_loop(), asyncio.Event()
+            it.gate.admitted = []
+            await asyncio.gather(*map(it.pool.probe, it.pool.replicas))
+            watching = asyncio.create_task(it.pool.watch(stall_s, lambda: None))
+            handle = Proxy(it.gate, host_guard("127.0.0.1"), said, recorder).handle
+            server = web.Server(handle, handler_cancellation=True, auto_decompress=False)
+            runner = web.ServerRunner(server, shutdown_timeout=0.1)
+            await runner.setup()
+            await web.TCPSite(runner, "127.0.0.1", 0).start()
+            it.port = runner.addresses[0][1]
+            ready.set()
+            await it.stop.wait()
+            watching.cancel()
+            await runner.cleanup()
+            await it.pool.close()
+
+        def traces(count):
+            until(lambda: recorder.written >= count, f"{count} traces")
+            return list(read_traces(file))
+
+        it.send = lambda path, body=None, headers=None, method="POST": Pending(it.port, method, path, body, headers)
+        it.up, it.traces = lambda: [replica.up for replica in it.pool.replicas], traces
+        with Recorder(file, said, domain=None) as recorder:
+            thread = threading.Thread(target=lambda: asyncio.run(main(recorder)))
+            thread.start()
+            assert ready.wait(60)
+            try:
+                yield it
+            finally:
+                it.loop.call_soon_threadsafe(it.stop.set)
+                thread.join()
+
+    with ExitStack() as stack:
+
+        def start(count=1, pages=None, stall_s=600):
+            backends = [stack.enter_context(Backend(pages=pages)) for _ in range(count)]
+            return stack.enter_context(running(backends, stall_s)), *backends
+
+        yield start
