@@ -96,7 +96,7 @@ def arrange(traces: Sequence[Trace], family: Ints, scored: Flags, settings: Trai
     copies = augment(traces, settings)
     traces = [*traces, *(copy for _, copy in copies)]
     originals = [row for row, _ in copies]
-    family, trusted = np.append(family, family[originals]), np.append(scored, scored[originals])
+    family, of_scored = np.append(family, family[originals]), np.append(scored, scored[originals])
     scored = np.append(scored, np.zeros(len(copies), bool))
 
     of_row = numbered([(request_key(t), t.answer_format, t.must_call_tool, t.max_tokens) for t in traces])
@@ -108,8 +108,7 @@ def arrange(traces: Sequence[Trace], family: Ints, scored: Flags, settings: Trai
     by_source = settings.leave_sources_out
     fold = source_folds(family, scored, sources) if by_source else folds(family, scored, settings.seed)
     calibrated = scored | np.array([source == AUGMENTED for source in sources])
+    trusted = calibrated | of_scored[first]
     requests: list[Shape] = [traces[row] for row in first]
     source = numbered(sources) if by_source else None
-    return Examples(
-        traces, of_row, requests, family, weight, fold, scored, calibrated, calibrated | trusted[first], source
-    )
+    return Examples(traces, of_row, requests, family, weight, fold, scored, calibrated, trusted, source)

@@ -147,9 +147,8 @@ def tune(
         results = {trial.number: trial.user_attrs["result"] for trial in finished()}
         trials = [Trial(number=n, settings=one["settings"], tau=one["tau"]) for n, one in results.items()]
 
-    return Tuned(
-        {name: best_settings(trials, name, one.examples.margin * 2) for name, one in validations.items()}, trials
-    )
+    best = {name: best_settings(trials, name, one.examples.margin * 2) for name, one in validations.items()}
+    return Tuned(best, trials)
 
 
 def best_settings(trials: Sequence[Trial], variant: str, lead: float) -> TreeSettings:
