@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 from dataclasses import dataclass
 
@@ -15,12 +14,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def none_of_the_users_settings(tmp_path_factory):
+    """For the whole run, since a module's fixtures start before `home` does."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("OUTLEN_ZOO", "OUTLEN_API_KEY", "OPENAI_API_KEY", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+            patch.delenv(name, raising=False)
+        patch.setenv("OUTLEN_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    """A temporary $OUTLEN_HOME, and none of the user's settings."""
-    for name in list(os.environ):
-        if name in ("OUTLEN_ZOO", "OUTLEN_API_KEY", "OPENAI_API_KEY", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
-            monkeypatch.delenv(name)
+    """An empty $OUTLEN_HOME for each test."""
     monkeypatch.setenv("OUTLEN_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
 
