@@ -1,5 +1,7 @@
 # shellcheck shell=bash
 # Sourced by .ci/run. Starts real Ollama and llama-server on loopback, each serving SmolLM2-135M as `smol`.
+# Both decode greedily, so that a test's answer has the same length each time. Ollama's /v1 routes override a model's
+# temperature, so this is set by top-k.
 
 backends_dir="$CACHE/backends"
 mkdir -p "$backends_dir"
@@ -38,7 +40,7 @@ backends_ollama=(env "HOME=$backends_dir" "OLLAMA_HOST=$OUTLEN_TEST_OLLAMA" "OLL
 PIDS+=($!)
 backends_wait "$OUTLEN_TEST_OLLAMA/api/version" $! "$backends_dir/ollama.log"
 
-if ! "${backends_ollama[@]}" show smol >/dev/null 2>&1; then
+if ! "${backends_ollama[@]}" show smol --parameters 2>/dev/null | grep top_k >/dev/null; then
     HF_HUB_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_PROGRESS_BARS=1 python - "$backends_dir/hf" <<'PYTHON'
 import sys
 from huggingface_hub import snapshot_download
@@ -47,7 +49,7 @@ patterns = ["*.json", "model.safetensors", "merges.txt"]
 snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", local_dir=sys.argv[1], allow_patterns=patterns)
 PYTHON
     # One thread each: ggml's threads spin, and crawl when several servers share few cores.
-    printf 'FROM %s\nPARAMETER num_thread 1\n' "$backends_dir/hf" >"$backends_dir/Modelfile"
+    printf 'FROM %s\nPARAMETER num_thread 1\nPARAMETER top_k 1\n' "$backends_dir/hf" >"$backends_dir/Modelfile"
     "${backends_ollama[@]}" create smol -q q8_0 -f "$backends_dir/Modelfile" >"$backends_dir/create.log" 2>&1 ||
         { tail -n 5 "$backends_dir/create.log" >&2; false; }
 fi
@@ -56,7 +58,7 @@ OUTLEN_TEST_GGUF=$("${backends_ollama[@]}" show smol --modelfile | sed -n 's/^FR
 
 OUTLEN_TEST_LLAMA="http://127.0.0.1:$(backends_port)"
 "$OUTLEN_TEST_LLAMA_BIN" -m "$OUTLEN_TEST_GGUF" --alias smol --host 127.0.0.1 --port "${OUTLEN_TEST_LLAMA##*:}" \
-    --threads 1 --ctx-size 4096 --offline >"$backends_dir/llama.log" 2>&1 &
+    --threads 1 --top-k 1 --ctx-size 4096 --offline >"$backends_dir/llama.log" 2>&1 &
 PIDS+=($!)
 backends_wait "$OUTLEN_TEST_LLAMA/health" $! "$backends_dir/llama.log"
 
