@@ -50,7 +50,7 @@ def _matrix(features: Floats, **known: Any) -> xgboost.DMatrix:
 
 
 def _common(seed: int) -> dict[str, Any]:
-    # One thread: it gives the same trees on every machine, and does not stall beside a busy LLM.
+    # One thread: it gives the same trees with any number of cores, and does not stall beside a busy LLM.
     return {
         "nthread": 1,
         "seed": seed,
