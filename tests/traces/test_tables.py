@@ -180,7 +180,7 @@ def test_counts_under_an_answers_name_are_pointed_out(tmp_path):
         ("a.xlsx", b"PK\x03\x04....", "Save it as CSV"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\xff\0", "not text"),
         ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
-        ("a.csv.gz", gzip.compress(CLEAN.encode())[:10] + b"\xff" * 50, "damaged gzip"),
+        ("a.csv.gz", gzip.compress(CLEAN.encode(), mtime=0)[:10] + b"\xff" * 50, "damaged gzip"),
         ("a.json", '[\n{"prompt": "a", "output_tokens": 1},\n{"prompt": oops, "output_tokens": 1}]', "JSON at line 3"),
         ("a.json", "[" * 100_000, "nested more than 100"),
         ("a.jsonl", '{"a":' * 100_000 + "\n", "nested more than 100"),
