@@ -152,15 +152,26 @@ def test_a_batch_job_that_fills_the_queue_shuts_nobody_out(proxy, backend):
     assert proxy.send("/api/chat", chat(SHORT), {"X-Outlen-Priority": "urgent"}).answer().status == 400
 
 
+THREE_SLOTS = {"/v1/models": {"data": [{"id": "m", "owned_by": "llamacpp"}]}, "/props": {"total_slots": 3}}
+
+
 def test_slots_are_the_backends_own(toy):
-    pages = {"/v1/models": {"data": [{"id": "m", "owned_by": "llamacpp"}]}, "/props": {"total_slots": 3}}
-    with Backend(pages=pages) as told, Backend() as untold:
+    with Backend(pages=THREE_SLOTS) as told, Backend() as untold:
         with Running("serve", "--backend", told.url, "--model", toy) as proxy:
-            assert proxy.metric("outlen_slots_limit") == 3
+            until(lambda: proxy.metric("outlen_slots_limit") == 3, "the backend's three slots")
         with Running("serve", "--backend", untold.url, "--model", toy) as proxy:
             pending = [proxy.send("/api/chat", chat(SHORT)) for _ in range(2)]
             seen = [untold.next().start().write(ollama_line("a")) for _ in pending]
             until(lambda: proxy.metric("outlen_slots_limit") == len(seen))
+
+
+def test_slots_are_found_later_when_the_backend_is_silent_at_the_start(toy):
+    with Backend(pages=THREE_SLOTS) as backend:
+        backend.hung = True
+        with Running("serve", "--backend", backend.url, "--model", toy) as proxy:
+            assert proxy.metric("outlen_slots_limit") == 1
+            backend.hung = False
+            until(lambda: proxy.metric("outlen_slots_limit") == 3, "the backend's three slots")
 
 
 def test_shadow_keeps_arrival_order_and_sigterm_serves_the_queue(toy):
