@@ -287,3 +287,16 @@ def served(proxy, backend, body=None, headers=None, path="/api/chat", **final):
     seen.finish(**final)
     assert pending.answer().status == 200
     return seen
+
+
+def exchange(proxy, backend, body, headers=None, path="/api/chat"):
+    pending = proxy.send(path, body, headers)
+    seen = backend.next()
+    seen.finish()
+    assert pending.answer().status == 200
+    return seen
+
+
+def assert_nothing_recorded(proxy, backend):
+    exchange(proxy, backend, chat("marker"))
+    assert [trace["prompt"] for trace in proxy.traces(1)] == ["marker"]

@@ -1,21 +1,15 @@
-"""`collect-traces --listen`, as a process, in front of a backend that the test plays by hand."""
+"""What is recorded, and how the recorder starts and stops."""
 
-import asyncio
-import gzip
 import http.client
 import json
 import socket
 import stat
 import sys
-import uuid
 
-import aiohttp
 import pytest
-from aiohttp import web
 
-from outlen.proxy.relay import MAX_REQUEST_BYTES
 from outlen.traces.store import append, locked
-from support.proxy import Backend, Running, chat, ollama_line, recording, until
+from support.proxy import Backend, Running, assert_nothing_recorded, chat, exchange, ollama_line, recording, until
 from support.real import free_port
 
 SSE = {"Content-Type": "text/event-stream"}
@@ -24,41 +18,6 @@ FINISH = b'data: {"choices":[{"index":0,"delta":{},"finish_reason":"stop"}]}\n\n
 USAGE = b'data: {"choices":[],"usage":{"prompt_tokens":3,"completion_tokens":7}}\n\n'
 DONE = b"data: [DONE]\n\n"
 KEY = "plainlookingsecret"
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    with recording(tmp_path_factory.mktemp("proxy"), "--domain", "chat", "--allow-host", "outlen") as both:
-        yield both
-
-
-@pytest.fixture
-def backend(shared):
-    yield shared[1]
-    assert shared[1].idle
-
-
-@pytest.fixture
-def proxy(shared):
-    # Traces are written in order, so once this one is in, none from an earlier test is still to come.
-    marker = uuid.uuid4().hex
-    exchange(*shared, chat(marker))
-    until(lambda: marker in shared[0].file.read_text())
-    shared[0].file.write_text("")
-    return shared[0]
-
-
-def exchange(proxy, backend, body, headers=None, path="/api/chat"):
-    pending = proxy.send(path, body, headers)
-    seen = backend.next()
-    seen.finish()
-    assert pending.answer().status == 200
-    return seen
-
-
-def assert_nothing_recorded(proxy, backend):
-    exchange(proxy, backend, chat("marker"))
-    assert [trace["prompt"] for trace in proxy.traces(1)] == ["marker"]
 
 
 def test_each_chunk_reaches_the_client_before_the_next_exists(proxy, backend):
@@ -147,26 +106,12 @@ def test_a_broken_stream_stays_broken(proxy, backend):
     assert proxy.traces(1)[0]["status"] == "error"
 
 
-def test_a_connection_closed_under_a_request_is_tried_once_more(proxy, backend):
-    pending = proxy.send("/api/chat", chat("Soup?"))
-    backend.next().drop()
-    backend.next().finish()
-    assert pending.answer().status == 200
-    assert [trace["status"] for trace in proxy.traces(1)] == ["ok"]
-
-
 def test_a_reply_that_cannot_be_parsed_is_served_and_logged(proxy, backend):
     pending = proxy.send("/v1/messages", chat("Soup?"))
     backend.next().reply(b"\xff\x00 not JSON")
     assert pending.answer().body == b"\xff\x00 not JSON"
     assert proxy.traces(1)[0]["status"] == "error"
     assert "has no length" in proxy.log
-
-
-@pytest.mark.parametrize("body", [b"{broken", b"[1]", b"", b"\xff\xfe"])
-def test_a_request_that_cannot_be_parsed_is_for_the_backend_to_judge(proxy, backend, body):
-    assert exchange(proxy, backend, body).body == body
-    assert_nothing_recorded(proxy, backend)
 
 
 @pytest.mark.parametrize(
@@ -227,63 +172,8 @@ def test_turns_are_linked_and_background_calls_marked(proxy, backend):
     assert traces[0]["group"] == traces[1]["group"] == traces[2]["group"] != traces[3]["group"]
 
 
-def test_an_upload_streams_through(proxy, backend):
-    client = http.client.HTTPConnection("127.0.0.1", proxy.port)
-    client.putrequest("POST", "/api/blobs/sha256:1")
-    client.putheader("Content-Length", MAX_REQUEST_BYTES + 5)
-    client.endheaders(b"start")
-    seen = backend.next()
-    assert seen.file.read(5) == b"start" and seen.headers["Content-Length"] == str(MAX_REQUEST_BYTES + 5)
-    for _ in range(MAX_REQUEST_BYTES // 2**16):
-        client.send(bytes(2**16))
-        assert seen.file.read(2**16) == bytes(2**16)
-    seen._body = b""
-    seen.reply(b"", 201)
-    assert client.getresponse().status == 201
-    assert_nothing_recorded(proxy, backend)
-
-
-def test_other_routes_keep_their_encoding_cookies_and_redirects(proxy, backend):
-    packed = gzip.compress(b"hello")
-    pending = proxy.send("/metrics", iter([packed]), {"Content-Encoding": "gzip", "Accept-Encoding": "gzip"}, "PUT")
-    seen = backend.next()
-    assert (seen.method, seen.body, seen.headers["Accept-Encoding"]) == ("PUT", packed, "gzip")
-    seen.reply(packed, 307, {"Content-Encoding": "gzip", "Location": "/other", "Set-Cookie": "a=1"})
-    answer = pending.answer()
-    assert (answer.status, answer.body, answer.headers["Set-Cookie"]) == (307, packed, "a=1")
-    assert "Cookie" not in exchange(proxy, backend, None, path="/health").headers
-
-
-def test_headers_that_are_not_utf8_do_not_fail_a_request(proxy, backend):
-    seen = exchange(proxy, backend, chat("Soup?"), {"X-Name": b"Zo\xeb", "X-Other": "Zoë".encode()})
-    assert seen.headers["X-Name"].startswith("Zo") and seen.headers["X-Other"].encode("latin-1") == "Zoë".encode()
-
-
-def test_head_keeps_its_length(proxy, backend):
-    pending = proxy.send("/", method="HEAD")
-    backend.next().reply(b"", headers={"Content-Length": 17})
-    assert pending.answer().headers["Content-Length"] == "17"
-
-
-def test_curl_is_told_to_continue(proxy, backend):
-    with socket.create_connection(("127.0.0.1", proxy.port)) as client, client.makefile("rb") as lines:
-        client.sendall(
-            b"POST /api/create HTTP/1.1\r\nHost: localhost\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n"
-        )
-        assert lines.readline() + lines.readline() == b"HTTP/1.1 100 Continue\r\n\r\n"
-        client.sendall(b"{}")
-        backend.next().reply(b"ok")
-        assert lines.readline().startswith(b"HTTP/1.1 200")
-
-
 def test_loading_a_model_is_not_a_trace(proxy, backend):
     exchange(proxy, backend, {"model": "m", "keep_alive": 0}, path="/api/generate")
-    assert_nothing_recorded(proxy, backend)
-
-
-def test_a_foreign_host_gets_a_403_that_names_the_flag(proxy, backend):
-    answer = proxy.send("/api/chat", chat("Soup?"), {"Host": "page.example:80"}).answer()
-    assert answer.status == 403 and "--allow-host page.example" in answer.json["error"]
     assert_nothing_recorded(proxy, backend)
 
 
@@ -296,37 +186,9 @@ def test_a_page_that_the_backend_refuses_leaves_no_trace(proxy, backend):
     assert_nothing_recorded(proxy, backend)
 
 
-def test_it_forwards_only_to_its_backend(proxy, backend):
-    with Backend() as other:
-        address = f"127.0.0.1:{other.port}"
-        assert exchange(proxy, backend, None, path=f"http://{address}/x?y").path == "/x?y"
-        assert exchange(proxy, backend, None, path=f"//{address}/x").path.endswith(f"/{address}/x")
-        assert proxy.send(address, method="CONNECT").answer().status == 400
-        assert proxy.get("/a/%2e%2e/b").status == 400
-        upgrade = {"Connection": "Upgrade", "Upgrade": "websocket"}
-        for method, path, headers, status in (("POST", "/api/chat", {}, 307), ("GET", "/socket", upgrade, 502)):
-            pending = proxy.send(path, None, headers, method)
-            backend.next().reply(b"", 307, {"Location": f"{other.url}/x"})
-            assert pending.answer().status == status
-        assert other.idle
-
-
 def test_a_prompt_of_several_megabytes_is_recorded_whole(proxy, backend):
     assert len(exchange(proxy, backend, chat("word " * 2**20)).prompt) == 5 * 2**20
     assert len(proxy.traces(1)[0]["prompt"]) == 5 * 2**20
-
-
-def test_an_oversized_request_is_refused_before_it_is_sent(proxy, backend):
-    answer = proxy.send("/v1/completions", None, {"Content-Length": MAX_REQUEST_BYTES + 1}).answer()
-    assert answer.status == 413 and "64 MiB" in answer.json["error"]["message"]
-    undeclared = (bytes(2**20) for _ in range(MAX_REQUEST_BYTES // 2**20 + 1))
-    assert proxy.send("/v1/completions", undeclared).answer().status == 413
-
-
-@pytest.mark.parametrize("depth", [101, 100_000])
-def test_deep_nesting_is_refused(proxy, backend, depth):
-    answer = proxy.send("/api/chat", b'{"a":' + b"[" * depth + b"]" * depth + b"}").answer()
-    assert answer.status == 400 and "100 levels" in answer.json["error"]
 
 
 def test_200_streams_at_once_and_a_second_collector_lose_nothing(proxy, backend):
@@ -431,40 +293,6 @@ def test_listening_widely_is_warned_of(address, warned):
     assert any("--allow-host" in warning for warning in warnings) == warned
 
 
-def test_a_websocket_passes_through(tmp_path):
-    async def shout(request):
-        if request.path != "/v1/realtime":
-            return web.Response(status=404)
-        peer = web.WebSocketResponse(protocols=["loud"])
-        await peer.prepare(request)
-        await peer.send_str((await peer.receive_str()).upper())
-        await peer.close(code=4001)
-        return peer
-
-    async def talk(port, listener):
-        runner = web.ServerRunner(web.Server(shout))
-        await runner.setup()
-        await web.SockSite(runner, listener).start()
-        try:
-            async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as session:
-                async with session.ws_connect("/v1/realtime", protocols=["loud"]) as peer:
-                    await peer.send_str("hi")
-                    assert (peer.protocol, await peer.receive_str(), (await peer.receive()).data) == (
-                        "loud",
-                        "HI",
-                        4001,
-                    )
-                with pytest.raises(aiohttp.WSServerHandshakeError, match="404"):
-                    await session.ws_connect("/other")
-        finally:
-            await runner.cleanup()
-
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        with Running("collect-traces", "--backend", f"127.0.0.1:{listener.getsockname()[1]}") as proxy:
-            asyncio.run(talk(proxy.port, listener))
-
-
 @pytest.mark.parametrize(
     ("args", "words"),
     [
@@ -483,12 +311,3 @@ def test_wrong_usage(cli, backend, args, words):
 def test_a_port_in_use(cli, proxy, backend):
     result = cli("collect-traces", "--backend", backend.url, "--listen", proxy.port)
     assert result.code == 1 and "the port is in use" in result.err
-
-
-@pytest.mark.parametrize(("method", "status"), [("HEAD", 200), ("OPTIONS", 204), ("GET", 304)])
-def test_any_number_of_replies_with_no_body_pass(tmp_path, method, status):
-    with recording(tmp_path) as (proxy, backend):
-        for _ in range(4):
-            pending = proxy.send("/page", method=method)
-            backend.next().reply(b"", status, {"Content-Length": "0"})
-            assert pending.answer().status == status
