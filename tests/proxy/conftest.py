@@ -1,8 +1,9 @@
-"""A proxy in a thread, where a test can see and set its state."""
+"""`start` runs a proxy in a thread, where a test can see and set its state. `proxy` is `collect-traces --listen`."""
 
 import asyncio
 import math
 import threading
+import uuid
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -19,7 +20,8 @@ from outlen.proxy.http.guard import host_guard
 from outlen.proxy.http.relay import Refusal
 from outlen.proxy.notices import Notices
 from outlen.proxy.recording.recorder import Recorder
-from support.proxy import Backend, Pending, until
+from support.proxy import Backend, Pending, chat, exchange, recording, until
+from support.toy import toy_version
 
 
 class FirstUsable(Gate):
@@ -92,3 +94,30 @@ def start(tmp_path, monkeypatch):
             return stack.enter_context(running(backends, stall_s)), *backends
 
         yield start
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with recording(tmp_path_factory.mktemp("proxy"), "--domain", "chat", "--allow-host", "outlen") as both:
+        yield both
+
+
+@pytest.fixture
+def backend(shared):
+    yield shared[1]
+    assert shared[1].idle
+
+
+@pytest.fixture
+def proxy(shared):
+    # Traces are written in order, so once this one is in, none from an earlier test is still to come.
+    marker = uuid.uuid4().hex
+    exchange(*shared, chat(marker))
+    until(lambda: marker in shared[0].file.read_text())
+    shared[0].file.write_text("")
+    return shared[0]
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    return toy_version(tmp_path_factory.mktemp("model") / "toy")

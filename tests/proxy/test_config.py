@@ -195,7 +195,7 @@ def test_edits_under_traffic_lose_nothing_and_a_bad_one_changes_nothing(tmp_path
 def test_sighup_without_a_file_ends_nothing_even_while_stopping():
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # a child inherits an ignored signal
     try:
-        with Backend() as backend, Running("serve", "--backend", backend.url) as proxy:
+        with Backend() as backend, Running("serve", "--backend", backend.url, env=os.environ) as proxy:
             proxy.process.send_signal(signal.SIGHUP)
             until(lambda: "SIGHUP changes nothing" in proxy.log or proxy.process.poll() is not None)
             exchange(proxy, backend, chat("Soup?"))

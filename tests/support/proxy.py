@@ -19,14 +19,16 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-PATIENCE_S = 120
+from support.forked import Forked
+
+PATIENCE_S = 45
 
 
 def until(condition, what="the condition"):
     deadline = time.monotonic() + PATIENCE_S
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(0.01)
     return value
 
 
@@ -73,13 +75,20 @@ class Pending:
 
 
 class Running:
-    """`outlen ...` in a process of its own, on a port of the system's choosing."""
+    """`outlen ...` in a process of its own, on a port of the system's choosing.
 
-    def __init__(self, *args, traces=None, listen="127.0.0.1:0", env=None, python=sys.executable):
+    With `env` or `python`, a new interpreter runs it, which takes ten times as long to start.
+    """
+
+    def __init__(self, *args, traces=None, listen="127.0.0.1:0", env=None, python=None):
         self.file = traces
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        command = [python, "-m", "outlen", *map(str, args), "--listen", listen, "--json"]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, env=env)
+        self._out, self._log = tempfile.NamedTemporaryFile(), tempfile.NamedTemporaryFile()  # noqa: SIM115
+        args = [*map(str, args), "--listen", listen, "--json"]
+        if env or python:
+            command = [python or sys.executable, "-m", "outlen", *args]
+            self.process = subprocess.Popen(command, stdout=self._out, stderr=self._log, env=env)
+        else:
+            self.process = Forked(args, self._out, self._log)
 
     def __enter__(self):
         def listening():
@@ -97,7 +106,7 @@ class Running:
     def __exit__(self, *_):
         self.process.kill()
         self.process.wait()
-        self.process.stdout.close()
+        self._out.close()
         log = self.log
         self._log.close()
         assert "Traceback" not in log, log
@@ -112,7 +121,7 @@ class Running:
 
     def result(self):
         assert self.process.wait(PATIENCE_S) == 0, self.log
-        return json.loads(self.process.stdout.read())
+        return json.loads(Path(self._out.name).read_text())
 
     def send(self, path, body=None, headers=None, method="POST"):
         return Pending(self.port, method, path, body, headers)
@@ -247,7 +256,7 @@ class Backend:
         self._server = Server(("127.0.0.1", port), Handler)
         self.port = self._server.server_port
         self.url = f"http://127.0.0.1:{self.port}"
-        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def next(self):
         return self._requests.get(timeout=PATIENCE_S)
@@ -302,3 +311,6 @@ def exchange(proxy, backend, body, headers=None, path="/api/chat"):
 def assert_nothing_recorded(proxy, backend):
     exchange(proxy, backend, chat("marker"))
     assert [trace["prompt"] for trace in proxy.traces(1)] == ["marker"]
+
+
+THREE_SLOTS = {"/v1/models": {"data": [{"id": "m", "owned_by": "llamacpp"}]}, "/props": {"total_slots": 3}}

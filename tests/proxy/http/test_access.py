@@ -2,8 +2,8 @@
 
 import pytest
 
+from outlen.proxy.backends import replicas
 from support.proxy import Backend, Running, chat, served
-from support.toy import toy_version
 
 ELSEWHERE = {"X-Forwarded-For": "192.0.2.7"}
 LLM = "/home/alice/models/tiny.gguf"
@@ -16,11 +16,6 @@ def with_login(backend):
 
 def bearer(key):
     return ELSEWHERE | {"Authorization": f"Bearer {key}"}
-
-
-@pytest.fixture(scope="module")
-def toy(tmp_path_factory):
-    return toy_version(tmp_path_factory.mktemp("model") / "toy")
 
 
 def sees_details(proxy, backend, headers):
@@ -119,3 +114,44 @@ def test_an_error_names_a_guarded_backend_only_to_this_machine():
             here, elsewhere = (proxy.send(path, chat("Soup?"), headers).answer() for headers in ({}, ELSEWHERE))
             assert here.status == elsewhere.status == 502 and backend.url in here.json["error"]
             assert elsewhere.json == {"error": "outlen got no answer from its backend."}
+
+
+PAGE = {"Origin": "http://page.example"}
+
+
+ALLOWED = {"Access-Control-Allow-Origin": "http://page.example"}
+
+
+def test_no_prompt_is_stored_from_a_client_that_the_backend_has_not_let_in(start):
+    proxy, backend = start()
+    good, bad, new = ({"Authorization": f"Bearer {key}"} for key in ("good", "bad", "new"))
+    served(proxy, backend, chat("accepted"), good)
+    pending = proxy.send("/api/chat", chat("refused"), bad)
+    backend.next().reply(b"", 401)
+    assert pending.answer().status == 401
+    proxy.gate.full = True
+    for headers in (bad, good | PAGE, new, good):
+        pending = proxy.send("/api/chat", chat("full"), headers)
+        if "Origin" in headers:
+            backend.next().reply(b"", 403)
+        assert pending.answer().status == 429
+    assert [trace.prompt for trace in proxy.traces(3)] == ["accepted", "[not stored]", "full"]
+
+
+def test_a_page_that_the_backend_allows_can_read_the_proxys_errors(start, monkeypatch):
+    proxy, backend = start()
+    proxy.gate.full = True
+    for page, verdict in ((PAGE, ALLOWED), ({"Origin": "http://other.example"}, {})):
+        for first in (True, False):
+            pending = proxy.send("/api/chat", chat("Soup?"), page)
+            if first:
+                seen = backend.next()
+                assert (seen.method, seen.headers["Origin"]) == ("OPTIONS", page["Origin"])
+                seen.reply(b"", 200 if verdict else 403, verdict)
+            assert pending.answer().headers["Access-Control-Allow-Origin"] == verdict.get("Access-Control-Allow-Origin")
+    monkeypatch.setattr(replicas, "OUTAGE_S", 0)
+    proxy.gate.full = False
+    backend.die()
+    for method, status in (("OPTIONS", 204), ("POST", 502)):
+        answer = proxy.send("/api/chat", chat("Soup?"), PAGE, method).answer()
+        assert (answer.status, answer.headers["Access-Control-Allow-Origin"]) == (status, PAGE["Origin"])

@@ -4,7 +4,8 @@ from dataclasses import asdict
 import pytest
 
 import outlen
-from support.proxy import Backend, Running, chat
+from support.proxy import Backend, Running, chat, until
+from support.toy import toy_version
 
 BODIES = [
     chat("Plan a week of dinners", "llama3.1:8b", max_tokens=50),
@@ -46,3 +47,22 @@ def test_beside_a_backend_nothing_is_forwarded_or_recorded(tmp_path):
 def test_the_default_is_the_bundled_model_whatever_zoo_is_set(tmp_path):
     with Running("serve", "--zoo", tmp_path) as proxy:
         assert proxy.get("/health").json["model"].startswith("bundled/general:")
+
+
+def test_it_follows_an_alias(cli, tmp_path):
+    zoo = tmp_path / "zoo"
+    for slope in (1, 2):
+        assert cli("publish", toy_version(tmp_path / str(slope), slope=slope), "--zoo", zoo).code == 0
+    assert cli("zoo", "promote", "toy:1", "live", "--zoo", zoo).code == 0
+    with (
+        Backend() as backend,
+        Running("serve", "--backend", backend.url, "--model", "toy@live", "--zoo", zoo, "--no-adapt") as proxy,
+    ):
+        for version, total in ((1, 5), (2, 15)):
+            until(lambda version=version: proxy.metric("outlen_model_info", version=str(version)))
+            pending = proxy.send("/api/chat", chat("12345"))
+            backend.next().finish()
+            pending.answer()
+            assert proxy.metric("outlen_predicted_tokens_total") == total
+            assert cli("zoo", "promote", "toy:2", "live", "--zoo", zoo).code == 0
+        assert "Now predicting with toy:2" in proxy.log

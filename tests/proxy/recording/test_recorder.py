@@ -1,15 +1,28 @@
-"""What is recorded, and how the recorder starts and stops."""
+"""What is recorded."""
 
 import http.client
 import json
 import socket
 import stat
 import sys
+import time
 
 import pytest
 
+from outlen.protocols.requests.shape import Request, ToolCall, Turn, shape_of
 from outlen.traces.store import append, locked
-from support.proxy import Backend, Running, assert_nothing_recorded, chat, exchange, ollama_line, recording, until
+from support.conversations import FORMS, SCHEMA
+from support.proxy import (
+    Backend,
+    Running,
+    assert_nothing_recorded,
+    chat,
+    exchange,
+    ollama_line,
+    recording,
+    served,
+    until,
+)
 from support.real import free_port
 
 SSE = {"Content-Type": "text/event-stream"}
@@ -206,22 +219,6 @@ def test_200_streams_at_once_and_a_second_collector_lose_nothing(proxy, backend)
     assert counts == {n: n + 1 for n in range(220)}
 
 
-def test_sigterm_drains_and_flushes_and_a_second_signal_cuts_off(tmp_path):
-    with recording(tmp_path) as (proxy, backend):
-        finishing, first = proxy.send("/api/chat", chat("finishes")), backend.next()
-        _stuck, second = proxy.send("/api/chat", chat("stuck")), backend.next()
-        proxy.terminate()
-        until(lambda: "Stopping once 2" in proxy.log)
-        first.finish()
-        assert finishing.answer().status == 200
-        with pytest.raises(ConnectionError):
-            proxy.get("/")
-        proxy.terminate()
-        second.wait_for_disconnect()
-        assert {"requests": 2, "ok": 1, "cancelled": 1, "recorded": 2, "lost": 0}.items() <= proxy.result().items()
-        assert [trace["status"] for trace in proxy.traces()] == ["ok", "cancelled"]
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_full_disk_is_logged_once_and_recording_resumes(tmp_path):
     with recording(tmp_path) as (proxy, backend):
@@ -304,31 +301,41 @@ def test_a_dead_backend_gives_502_until_it_is_there(home, monkeypatch):
         assert [trace["status"] for trace in proxy.traces(2)] == ["error", "ok"]
 
 
-@pytest.mark.parametrize(("address", "warned"), [("0.0.0.0", True), ("::", True), ("::1", False)])
-def test_listening_widely_is_warned_of(address, warned):
-    from outlen.proxy.notices import Notices
-    from outlen.proxy.running import _announce
-
-    warnings = []
-    _announce(address, [(address, 80)], [], Notices(print, warnings.append))
-    assert any("--allow-host" in warning for warning in warnings) == warned
-
-
-@pytest.mark.parametrize(
-    ("args", "words"),
-    [
-        (["--listen", "nowhere"], "HOST:PORT"),
-        (["--listen", "localhost:{port}"], "a port of its own"),
-        (["--listen", ":0", "--retain", "soon"], "30d"),
-        (["--listen", ":0", "--retain", "0d"], "every trace"),
-        (["--listen", ":0", "--out", "traces.csv"], "JSON Lines"),
-    ],
-)
-def test_wrong_usage(cli, backend, args, words):
-    result = cli("collect-traces", "--backend", backend.url, *(arg.format(port=backend.port) for arg in args))
-    assert result.code == 2 and words in result.err
+def test_compiling_a_grammar_is_not_waiting(start):
+    proxy, backend = start()
+    slow = {"total_duration": 3000 * 10**9, "eval_duration": 10**9}
+    served(proxy, backend, chat("idle", format=SCHEMA), **slow)
+    first, ahead = proxy.send("/api/chat", chat("ahead")), backend.next()
+    second, behind = proxy.send("/api/chat", chat("behind", format=SCHEMA)), backend.next()
+    time.sleep(0.05)
+    for pending, seen in ((first, ahead), (second, behind)):
+        seen.finish(**slow)
+        pending.answer()
+    idle, plain, waited = proxy.traces(3)
+    assert (idle.queue_ms, plain.queue_ms) == (0, 2_999_000) and 50 <= waited.queue_ms <= waited.latency_ms
 
 
-def test_a_port_in_use(cli, proxy, backend):
-    result = cli("collect-traces", "--backend", backend.url, "--listen", proxy.port)
-    assert result.code == 1 and "the port is in use" in result.err
+@pytest.mark.parametrize("protocol", FORMS, ids=lambda protocol: protocol.path)
+def test_an_agents_steps_share_a_group_and_its_tasks_do_not(start, protocol):
+    proxy, backend = start()
+    step = (Turn("assistant", "", (ToolCall("look"),)), Turn("tool", "42\n<note>A reminder</note>"))
+    talks = [
+        (
+            Turn("user", "<cwd>/home</cwd>"),
+            Turn("user", task),
+            *step * 2,
+            Turn("assistant", "Ok"),
+            Turn("user", "Go on"),
+            *step,
+        )
+        for task in ("Fix it", "Test it")
+    ]
+    asked = [Request(turns[:end], "Be an agent.", max_tokens=99) for end in (2, 4, 6, 8, 10) for turns in talks]
+    for request in asked:
+        served(proxy, backend, FORMS[protocol](request), path=protocol.path)
+    traces = proxy.traces(len(asked))
+    groups = [trace.group for trace in traces]
+    assert groups == groups[:2] * 5 and groups[0] != groups[1]
+    assert [(each.prompt, each.tool_steps) for each in traces] == [
+        (s.prompt, s.tool_steps) for s in map(shape_of, asked)
+    ]

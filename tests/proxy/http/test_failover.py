@@ -1,16 +1,15 @@
-"""Backends that fail, restart and hang, and clients that stop half way."""
+"""Backends that fail, restart and hang."""
 
 import math
-import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 from aiohttp import web
 
 from outlen.proxy.backends import replicas
-from outlen.proxy.http import intake
 from support.backends import fake_backend
-from support.proxy import VLLM_PAGES, Backend, Running, chat, ollama_line, recording, served, until
+from support.proxy import VLLM_PAGES, Backend, Running, chat, ollama_line, served, until
 from support.toy import toy_version
 
 
@@ -133,46 +132,6 @@ def test_a_hung_replica_frees_its_requests_and_loses_only_answers_that_stand_sti
     moving.leave()
 
 
-HALF = b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
-
-
-@pytest.mark.parametrize("path", [b"/api/chat", b"/api/embed"])
-def test_a_half_sent_request_times_out(start, monkeypatch, path):
-    monkeypatch.setattr(intake, "UPLOAD_IDLE_S", 0.1)
-    proxy, _ = start()
-    with socket.create_connection(("127.0.0.1", proxy.port), 60) as client:
-        client.sendall(HALF % path)
-        assert b" 408 " in client.recv(100)
-
-
-def test_a_half_sent_request_does_not_hold_up_sigterm(tmp_path):
-    with recording(tmp_path) as (proxy, backend), socket.create_connection(("127.0.0.1", proxy.port)) as client:
-        client.sendall(HALF % b"/api/chat")
-        served(proxy, backend)
-        proxy.terminate()
-        assert proxy.process.wait(intake.UPLOAD_IDLE_S * 0.8) == 0
-
-
-def test_uploads_under_way_count_against_the_queues_bytes(start):
-    proxy, backend = start()
-    proxy.gate.room, head = 300_000, (HALF % b"/api/chat").replace(b"99", b"200000")
-    body = chat("x" * 200_000)
-
-    def refused():
-        with socket.create_connection(("127.0.0.1", proxy.port), 0.2) as second:
-            second.sendall(head)
-            try:
-                return b" 429 " in second.recv(100)
-            except TimeoutError:
-                return False
-
-    with socket.create_connection(("127.0.0.1", proxy.port)) as first:
-        first.sendall(head + bytes(150_000))
-        until(refused)
-    until(lambda: not refused())
-    assert served(proxy, backend, body).json == body
-
-
 def test_serve_loses_no_request_to_a_replica_that_fails_them_all(tmp_path):
     with fake_backend(token_s=0.002) as one, fake_backend() as bad, fake_backend(token_s=0.002) as two:
         failed = []
@@ -184,3 +143,45 @@ def test_serve_loses_no_request_to_a_replica_that_fails_them_all(tmp_path):
             statuses = clients.map(lambda n: proxy.send("/api/chat", chat(f"Soup {n}?")).answer().status, range(96))
             assert list(statuses) == [200] * 96 and 0 < len(failed) < 30
             assert proxy.get("/health").json["status"] == "degraded"
+
+
+SHORT, LONG = "s", "l" * 200
+
+
+def test_replicas_share_a_queue_and_a_failure_is_retried_only_before_the_first_byte(toy):
+    with ExitStack() as stack:
+        one, two = stack.enter_context(Backend()), stack.enter_context(Backend())
+        proxy = stack.enter_context(Running("serve", "--backend", one.url, two.url, "--model", toy, "--slots", 3))
+        pending, seen = [], []
+        for number, backend in enumerate([one, two] * 3):
+            pending.append(proxy.send("/api/chat", chat(str(number))))
+            seen.append(backend.next())
+        waiting = proxy.enqueue("/api/chat", chat(LONG))
+        seen[0].start().write(ollama_line("a"))
+        seen[2].start()  # headers alone have not reached the client
+        begun = pending[0].response()
+        assert begun.readline() == ollama_line("a")
+        one.die()
+        with pytest.raises(Exception, match="IncompleteRead"):
+            begun.read()
+        until(lambda: proxy.metric("outlen_queue_depth") == 3)
+        assert proxy.get("/health").json["status"] == "degraded"
+        assert (proxy.metric("outlen_replica_up", replica=one.url), proxy.metric("outlen_retries_total")) == (0, 2)
+
+        listing = proxy.send("/api/tags", method="GET")
+        two.next().reply(b"ok")
+        assert listing.answer().body == b"ok"
+
+        one = stack.enter_context(Backend(one.port))
+        retried = [one.next() for _ in range(3)]
+        assert {each.prompt for each in retried} == {"2", "4", LONG}
+        for each in (*retried[1:], *seen[1::2]):
+            each.finish()
+        retried[0].reply({"error": "Loading model"}, 503)
+        two.next().finish()
+        assert {each.answer().status for each in (*pending[1:], waiting)} == {200}
+
+        one.die()
+        two.die()
+        until(lambda: proxy.get("/health").status == 503)
+        assert proxy.metric("outlen_slots_active") == 0

@@ -12,7 +12,7 @@ from support.proxy import Backend, Running, chat, ollama_line
 from support.real import free_port
 from support.zoo import nginx_with
 
-DEPLOY = Path(__file__).parents[2] / "examples" / "deploy"
+DEPLOY = Path(__file__).parents[1] / "examples" / "deploy"
 CONFIG = DEPLOY / "config" / "outlen.toml"
 
 
