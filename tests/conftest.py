@@ -1,4 +1,6 @@
+import functools
 import json
+import os
 import signal
 from dataclasses import dataclass
 
@@ -6,6 +8,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import outlen  # noqa: F401  (switches telemetry off before any test imports ONNX Runtime or MLflow)
+
+# Several workers share the cores, and the numeric libraries' spare threads would only spin.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+# Or each of the hundreds of commands that the tests start would compile outlen again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -21,6 +28,16 @@ def none_of_the_users_settings(tmp_path_factory):
         for name in ("OUTLEN_ZOO", "OUTLEN_API_KEY", "OPENAI_API_KEY", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
             patch.delenv(name, raising=False)
         patch.setenv("OUTLEN_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_mlflow_migration():
+    """MLflow takes seconds to make an empty database, so the homes of this process get copies of the first."""
+    from outlen.training.tracking import client
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(client, "_new_database", functools.cache(client._new_database))
         yield
 
 
