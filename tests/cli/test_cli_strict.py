@@ -57,8 +57,8 @@ def test_a_second_value_is_never_taken_for_a_backend(cli, served, line, message)
 def test_backends_follow_one_flag_or_several_in_their_order(cli, served):
     line = "--backend=http://127.0.0.1:1 localhost:8082 --priority a=low --priority b=low --backend http://127.0.0.1:3"
     assert cli("serve", *line.split()).code == 0
-    assert served[0].backends == ["http://127.0.0.1:1", "localhost:8082", "http://127.0.0.1:3"]
-    assert served[0].priorities == ["a=low", "b=low"]
+    assert served[0].backend == ["http://127.0.0.1:1", "localhost:8082", "http://127.0.0.1:3"]
+    assert served[0].priority == ["a=low", "b=low"]
 
 
 def test_a_prompt_may_follow_an_option_or_look_like_one(cli):

@@ -288,20 +288,13 @@ def test_missing_prompts(cli, collect, server):
 
 def test_listen_hands_its_flags_to_the_proxy(cli, server, monkeypatch):
     calls = []
-    monkeypatch.setattr("outlen.cli.serve.record_live", lambda **arguments: calls.append(arguments))
+    monkeypatch.setattr("outlen.cli.serve.record_live", lambda options, as_json: calls.append(options))
     command = ("collect-traces", "--backend", server.url, "--listen", "127.0.0.1:0")
     assert "--samples works only with --prompts" in cli(*command, "--samples", 2).err
     assert cli(*command, "--allow-host", "a", "--allow-host", "b", "--redact", "--retain", "30d").code == 0
-    expected = {
-        "domain": None,
-        "share_login": False,
-        "trust_proxies": [],
-        "allow_hosts": ["a", "b"],
-        "redact": True,
-        "retain": "30d",
-        "out": None,
-    }
-    assert calls == [expected | {"backend": server.url, "listen": "127.0.0.1:0", "as_json": False}]
+    (options,) = calls
+    assert (options.backend, options.listen, options.allow_host) == ([server.url], "127.0.0.1:0", ["a", "b"])
+    assert (options.redact, options.retain, options.share_login, options.domain) == (True, "30d", False, None)
 
 
 def test_a_cap_that_the_context_has_no_room_for_gives_way_to_the_servers_limit(collect, server, out):

@@ -19,7 +19,7 @@ from outlen.learning.refresh import RefreshOptions
 from outlen.protocols.replies.parser import Reply
 from outlen.protocols.requests.shape import Shape
 from outlen.proxy.notices import Notices
-from outlen.proxy.options import Recording, ServeOptions
+from outlen.proxy.options import ServeOptions
 from outlen.proxy.queue.predicting import open_predicting
 from outlen.release.promotion import rollback
 from outlen.traces.record import Trace
@@ -57,7 +57,8 @@ def serving(tmp_path, monkeypatch):
             model=model,
             learn=learn,
             adapt=adapt,
-            recording=Recording(domain="chat", **recording),
+            domain="chat",
+            **recording,
         )
         recorder, said = SimpleNamespace(path=learn_file("chat"), usable=0), []
         with open_predicting(options, recorder, Notices(said.append, said.append)) as predicting:

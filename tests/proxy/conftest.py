@@ -19,6 +19,7 @@ from outlen.proxy.http.failover import Gate
 from outlen.proxy.http.guard import host_guard
 from outlen.proxy.http.relay import Refusal
 from outlen.proxy.notices import Notices
+from outlen.proxy.options import ServeOptions
 from outlen.proxy.recording.recorder import Recorder
 from support.proxy import Backend, Pending, chat, exchange, recording, until
 from support.toy import toy_version
@@ -77,7 +78,9 @@ def start(tmp_path, monkeypatch):
 
         it.send = lambda path, body=None, headers=None, method="POST": Pending(it.port, method, path, body, headers)
         it.up, it.traces = lambda: [replica.up for replica in it.pool.replicas], traces
-        with Recorder(file, said, lambda call: "", domain=None) as recorder:
+        with Recorder(
+            ServeOptions(["unused"], record=file), Notices(print, it.log.append), lambda call: ""
+        ) as recorder:
             thread = threading.Thread(target=lambda: asyncio.run(main(recorder)))
             thread.start()
             assert ready.wait(60)

@@ -3,13 +3,13 @@
 import os
 import signal
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from outlen.common.home import home
 from outlen.proxy import server
 from outlen.proxy.queue.clients import Clients
-from outlen.proxy.running import Served
 from outlen.scheduling.chains import Role
 from support.proxy import Backend, Running, chat, exchange, until
 
@@ -24,9 +24,9 @@ def start(cli, tmp_path, monkeypatch):
 
     def start(text, *flags):
         def serve(options, notices, config):
-            start.options, start.clients = options, Clients(b"s", options.priorities, options.allow_high)
+            start.options, start.clients = options, Clients(b"s", options.priority, options.allow_high)
             start.clients.use(config.at_start.rules)
-            return Served({}, None)
+            return SimpleNamespace(ended={}, recorder=None)
 
         monkeypatch.setattr(server, "serve", serve)
         (tmp_path / "outlen.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
@@ -46,9 +46,9 @@ def test_the_file_holds_options_and_flags_win(start, tmp_path):
     """
     assert start(text, "--slots", 2).code == 0
     options = start.options
-    assert (options.backends, options.allow_hosts) == (["localhost:8081", "localhost:8082"], ["llm.example.org"])
+    assert (options.backend, options.allow_host) == (["localhost:8081", "localhost:8082"], ["llm.example.org"])
     assert (options.slots, options.max_queue, options.policy.max_overtake_s, options.shadow) == (2, 9, 5, True)
-    assert options.recording.file == tmp_path / "logs" / "t.jsonl"
+    assert options.record == tmp_path / "logs" / "t.jsonl"
 
 
 def test_each_setting_comes_from_the_narrowest_client_that_gives_it(start):

@@ -1,13 +1,8 @@
 """Starting and stopping the proxy, with and without a queue."""
 
-from pathlib import Path
-from types import SimpleNamespace
-
 import pytest
 
-from outlen.cli.serve import _report
-from outlen.proxy.options import Recording
-from outlen.proxy.running import Served
+from outlen.proxy.running import Listener
 from support.proxy import (
     chat,
     recording,
@@ -32,11 +27,11 @@ def test_wrong_usage_of_serve(cli, backend, args, code, words):
     assert result.code == code and words in result.err
 
 
-@pytest.mark.parametrize("domain", [None, "chat"])
-def test_the_next_step_names_only_a_domain_that_was_given(capsys, domain):
-    recorder = SimpleNamespace(path=Path("traces.jsonl"), written=1, lost=0)
-    _report(Served({"ok": 1}, recorder), Recording(domain=domain), as_json=False)
-    assert capsys.readouterr().out.endswith(f"Next: outlen train {'--domain chat' if domain else 'traces.jsonl'}\n")
+@pytest.mark.parametrize("flags", [(), ("--domain", "chat")])
+def test_the_next_step_names_only_a_domain_that_was_given(cli, monkeypatch, home, flags):
+    monkeypatch.setattr(Listener, "run", lambda listener: setattr(listener.recorder, "written", 1))
+    said = cli("collect-traces", "--backend", "127.0.0.1:1", "--listen", ":0", *flags).out
+    assert said.endswith(f"Next: outlen train {' '.join(flags) or home / 'traces' / 'general' / 'traces.jsonl'}\n")
 
 
 @pytest.mark.parametrize(
@@ -74,7 +69,7 @@ def test_sigterm_drains_and_flushes_and_a_second_signal_cuts_off(tmp_path):
         finishing, first = proxy.send("/api/chat", chat("finishes")), backend.next()
         _stuck, second = proxy.send("/api/chat", chat("stuck")), backend.next()
         proxy.terminate()
-        until(lambda: "Stopping once 2" in proxy.log)
+        until(lambda: "Stopping after the 2" in proxy.log)
         first.finish()
         assert finishing.answer().status == 200
         with pytest.raises(ConnectionError):

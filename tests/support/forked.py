@@ -6,7 +6,7 @@ import signal
 import sys
 
 _FORKING = multiprocessing.get_context("forkserver")
-_FORKING.set_forkserver_preload(["pytest", "outlen.cli", "outlen.proxy.server", "onnxruntime"])
+_FORKING.set_forkserver_preload(["pytest", "outlen.cli", "outlen.proxy.server", "filelock", "pydantic.type_adapter"])
 
 
 class Forked:

@@ -11,6 +11,8 @@ from outlen.cli.output import note, print_blocks, print_json, progress, warn
 from outlen.common.home import check_name
 from outlen.errors import OutlenError, UsageError, needs_extra
 from outlen.importing.context import ReadOptions
+from outlen.proxy.options import ServeOptions
+from outlen.traces.store import check_target, default_file, domain_files
 
 if TYPE_CHECKING:
     from outlen.collecting.collect import NextStep, ReplayCounts, ReplayOptions
@@ -112,23 +114,15 @@ def collect_traces(
         from outlen.cli.serve import record_live
 
         assert listen is not None
-        record_live(
-            backend=backend,
-            listen=listen,
-            domain=domain,
-            out=out_file,
-            allow_hosts=allow_host or [],
-            trust_proxies=trust_proxy or [],
-            share_login=share_login,
-            redact=redact,
-            retain=retain,
-            as_json=as_json,
+        file = out_file if out_file or domain else default_file("general")
+        proxy = ServeOptions(
+            [backend], listen, allow_host or (), trust_proxy or (), share_login, file, domain, redact, retain
         )
+        record_live(proxy, as_json)
         return
 
     with needs_extra("collect"):
         from outlen.collecting.collect import ReplayOptions, pack_file
-    from outlen.traces.store import check_target, default_file, domain_files
 
     named = domain or (prompts if pack_file(prompts) else None)
     domain = named or "general"

@@ -1,7 +1,6 @@
 """`outlen serve`, and the `--listen` side of `outlen collect-traces`: one proxy, with and without a queue."""
 
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,11 +12,11 @@ from outlen.cli.options import SEVERAL_URLS, Json, Redact, ShareLogin, TrustProx
 from outlen.cli.output import note, print_json, printable, warn
 from outlen.common.home import DEFAULT_MODEL
 from outlen.errors import needs_extra
-from outlen.proxy.options import Recording, ServeOptions
-from outlen.scheduling.policy import DEFAULT_AGEING, DEFAULT_MAX_OVERTAKE_S, DEFAULT_MAX_QUEUE, Policy
+from outlen.proxy.options import ServeOptions
+from outlen.scheduling.policy import DEFAULT_AGEING, DEFAULT_MAX_OVERTAKE_S, DEFAULT_MAX_QUEUE
 
 if TYPE_CHECKING:
-    from outlen.proxy.running import Served
+    from outlen.proxy.running import Listener
 
 
 def register(app: typer.Typer, bench: typer.Typer) -> None:
@@ -149,71 +148,35 @@ def serve(
       outlen serve --backend http://localhost:8081 http://localhost:8082 --slots 4 --model recipes@production
       outlen serve --config outlen.toml
     """
+    flags = {name: value for name, value in locals().items() if name not in ("context", "config", "as_json")}
     with needs_extra("serve"):
         from outlen.proxy import server
         from outlen.proxy.notices import Notices
 
-    options = ServeOptions(
-        backends=backend or [],
-        listen=listen,
-        allow_hosts=allow_host or [],
-        trust_proxies=trust_proxy or [],
-        share_login=share_login,
-        model=model,
-        zoo=zoo,
-        variant=variant,
-        adapt=adapt,
-        learn=learn,
-        recording=Recording(record, domain, redact, retain),
-        slots=slots,
-        max_queue=max_queue,
-        policy=Policy(ageing, max_overtake, reorder=not shadow),
-        priorities=priority or [],
-        allow_high=allow_high or [],
-        stall_s=stall_timeout,
-    )
-    _report(server.serve(options, Notices(note, warn), context.obj), options.recording, as_json, learning=learn)
+    options = ServeOptions(**{name: value for name, value in flags.items() if value is not None})
+    _report(server.serve(options, Notices(note, warn), context.obj), options, as_json)
 
 
-def record_live(
-    *,
-    backend: str,
-    listen: str,
-    domain: str | None,
-    out: Path | None,
-    allow_hosts: Sequence[str],
-    share_login: bool,
-    redact: bool,
-    retain: str | None,
-    as_json: bool,
-    trust_proxies: Sequence[str] = (),
-) -> None:
+def record_live(options: ServeOptions, as_json: bool) -> None:
     """`outlen collect-traces --listen`."""
     with needs_extra("collect"):
-        from outlen.proxy import running
         from outlen.proxy.notices import Notices
-        from outlen.proxy.queue.clients import Clients, load_secret
-        from outlen.proxy.recording.recorder import make_recorder
+        from outlen.proxy.running import Listener
 
-    recording, notices = Recording(out, domain, redact, retain), Notices(note, warn)
-    endpoints = running.parse_endpoints(listen, [backend], allow_hosts, share_login, trust_proxies)
-    recorder = make_recorder(recording, notices, Clients(load_secret(notices)).label)
-    _report(running.run(endpoints, notices, recorder), recording, as_json)
+    listener = Listener(options, Notices(note, warn))
+    listener.run()
+    _report(listener, options, as_json)
 
 
-def _report(served: "Served", recording: Recording, as_json: bool, learning: bool = False) -> None:
-    ended, recorder, file, domain = served.ended, served.recorder, recording.file, recording.domain
+def _report(listener: "Listener", options: ServeOptions, as_json: bool) -> None:
+    ended, recorder, file, domain = listener.ended, listener.recorder, options.record, options.domain
     result: dict[str, Any] = {"requests": sum(ended.values()), **ended}
     lines = [f"Served {result['requests']:,} requests: " + ", ".join(f"{n:,} {how}" for how, n in ended.items()) + "."]
     if recorder:
-        train = ["outlen", "train"]
-        if file or not domain:
-            train.append(str(file or recorder.path))
-        if domain:
-            train += ["--domain", domain]
+        train = ["outlen", "train", *([str(file)] if file else []), *(["--domain", domain] if domain else [])]
         result |= {"file": str(recorder.path), "domain": domain, "recorded": recorder.written, "lost": recorder.lost}
         lines.append(f"Recorded {recorder.written:,} traces in {recorder.path}")
-        if recorder.written and not learning:
+        if recorder.written and not options.learn:
             lines.append(f"Next: {shlex.join(train)}")
         if recorder.lost:
             warn(f"{recorder.lost:,} traces could not be written.")

@@ -16,6 +16,9 @@ from outlen.protocols.requests.shape import EMPTY, Request, Shape, Turn
 from outlen.protocols.values import as_dict
 from outlen.scheduling.cost import Prefix, Timing, prefix_of
 
+KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key", "X-Goog-Api-Key")
+CREDENTIALS = (*KEY_HEADERS, "Cookie")
+_SHORTEST_SECRET = 8
 _LAST_TURNS = 16
 # Ollama loads an LLM anew when one of these changes.
 _LOAD_OPTIONS = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "use_mmap", "num_thread")
@@ -35,9 +38,9 @@ class Call:
     protocol: Protocol
     body: bytes = field(default=b"", repr=False)  # as the client sent it
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    query: Mapping[str, str] = field(default_factory=dict, repr=False)
+    servers: Collection[Server | None] = ()  # the kinds of backend that it may go to, which read a body differently
     peer: str | None = None  # the client's address
-    secrets: tuple[str, ...] = field(default=(), repr=False)  # a backend may repeat the client's key in an error
-
     path_fields: Mapping[str, Any] = field(default_factory=dict)  # what the path says in place of the body
 
     readable: bool = True  # False when no question is found in the body; the backend will say if that is wrong
@@ -78,20 +81,28 @@ class Call:
         return self.headers.get("Content-Encoding", "").strip().lower()
 
     @property
+    def secrets(self) -> tuple[str, ...]:
+        """Whatever in its headers and query may be a key, which a backend may repeat in an error."""
+        values = [self.headers[name].rpartition(" ")[2] for name in CREDENTIALS if name in self.headers]
+        return tuple(value for value in (*values, *self.query.values()) if len(value) >= _SHORTEST_SECRET)
+
+    @property
     def size(self) -> int:
         """Roughly the bytes that it holds."""
         return len(self.body) + len(self.shape.prompt) + len(self.shape.system or "")
 
     @property
-    def reply_id(self) -> str | None:
-        """The reply's id, which is known from the first event of a stream."""
+    def stored_id(self) -> str | None:
+        """The id by which a later request can continue the reply, if its protocol has that. The first event tells."""
+        if self.protocol.dialect not in ("responses", "lmstudio"):
+            return None
         return self._parser.id if self._parser else self.reply.id
 
-    def note_request(self, request: Request, body: Mapping[str, Any], servers: Collection[Server | None]) -> None:
-        """Keep what the queue needs to know of the request beyond its shape, for backends of these kinds."""
+    def note_request(self, request: Request, body: Mapping[str, Any]) -> None:
+        """Keep what the queue needs to know of the request beyond its shape."""
         self.turns = request.turns[-_LAST_TURNS:]
         self.opening = hash(request.turns[0].text) if request.turns else 0
-        if set(servers) == {"llama.cpp"}:
+        if set(self.servers) == {"llama.cpp"}:
             request = msgspec.structs.replace(request, system=_BILLING_LINE.sub("", request.system))
         self.prefix = prefix_of(request)
         if self.protocol.dialect == "ollama":

@@ -14,7 +14,7 @@ from outlen.proxy.backends.replicas import Replica
 from outlen.proxy.call import Call
 from outlen.proxy.http.failover import BROKEN, NOT_SENT, Answer, Gate, Sender, unreachable
 from outlen.proxy.http.guard import HostGuard, Network, client_address, is_within, refusal
-from outlen.proxy.http.intake import Uploads, make_call, off_loop_if_large
+from outlen.proxy.http.intake import Uploads, make_call
 from outlen.proxy.http.relay import Refusal, headers_for, invite_body, relay, relay_websocket
 from outlen.proxy.notices import Notices, SlowRoutes
 from outlen.proxy.recording.recorder import Recorder, safe_error
@@ -67,7 +67,7 @@ class Proxy:
         if handler := self._gate.routes.get((method, request.path)):
             return await handler(request)
         if not self._pool.replicas:
-            raise Refusal(404, "no_backend", "outlen was started without --backend, so it only predicts lengths.")
+            raise Refusal(404, "no_backend", "outlen was started without --backend, so only /outlen/predict is served.")
         if self._gate.queues and (match := _REPLICA_ROUTE.fullmatch(request.raw_path)):
             return await self._pass_to_replica(request, int(match[1]), match[2])
         path = _path(request)
@@ -88,7 +88,9 @@ class Proxy:
             self._notices.warn("host", f"Refused a request. {refusal(host)}")
             raise Refusal(403, "host_not_allowed", refusal(host))
         if request.method == "CONNECT" or not _path(request).startswith("/") or ".." in request.path.split("/"):
-            raise Refusal(400, "bad_path", "outlen forwards only plain paths, and only to its backend.")
+            raise Refusal(
+                400, "bad_path", "outlen forwards only to its backend. Send a plain path, with no '..' in it."
+            )
         if self._draining:
             raise Refusal(503, "shutting_down", "outlen is shutting down. Try again shortly.", retry_after_s=5)
 
@@ -160,8 +162,7 @@ class Proxy:
         """Take a generation request through the gate, to a replica and back, and record it."""
         pool, raw = self._pool, await self._uploads.read(request)
         servers = {replica.server for replica in pool.replicas}
-        with self._uploads.holding(raw):
-            call = await off_loop_if_large(lambda: make_call(request, protocol, raw, servers), raw, request.headers)
+        call = await self._uploads.parse(lambda: make_call(request, protocol, raw, servers), raw, request.headers)
         if call is None:
             return await self._pass_through(request, path, body=raw)
         call.peer = self._client_address(request)
@@ -169,10 +170,7 @@ class Proxy:
         remote = next((replica for replica in pool.usable() if replica.is_remote(call.llm)), None)
         sender = Sender(self._gate, self._notices, request, call, path)
         try:
-            if remote:
-                answer = await sender.send_remote(remote)
-            else:
-                answer = await sender.send()
+            answer = await (sender.send_remote(remote) if remote else sender.send())
             return await self._deliver(request, call, answer, queued=not remote)
         except Refusal as refused:
             call.finish(error=f"HTTP {refused.status}: {refused}")
@@ -186,21 +184,17 @@ class Proxy:
 
     async def _deliver(self, request: web.BaseRequest, call: Call, answer: Answer, queued: bool) -> web.StreamResponse:
         """Relay an answer to the client, reading it on the way, and cut it off if it stalls."""
-        replica, deadline = answer.replica, asyncio.timeout_at(self._pool.first_byte_by(call))
-        stored = call.protocol.dialect in ("responses", "lmstudio") and len(self._pool.replicas) > 1
+        replica, timeout = answer.replica, asyncio.timeout(None)  # `Replica.cut_off` sets it
 
         def watch(chunk: bytes) -> None:
-            if call.heard is None and not deadline.expired():
-                deadline.reschedule(None)  # from here on, it is set only if the answer stalls
             if call.feed(chunk) and queued:
                 self._gate.began(call)
-            if stored and call.reply_id:  # a client may cancel a response while it streams
-                self._pool.responses[call.reply_id] = replica.url
+            self._pool.note_response(call, replica)  # a client may cancel it while it streams
 
         try:
             # Leaving early closes the connection, which stops the generation.
-            async with answer.upstream as upstream, deadline:
-                replica.answering[deadline] = call
+            async with answer.upstream as upstream, timeout:
+                replica.calls[call] = timeout
                 call.answered(upstream.status)
                 self._access.note_cors(request, upstream)
                 self._access.note_status(call, replica)
@@ -214,13 +208,12 @@ class Proxy:
                 request.transport.abort()  # close() would wait for a client that may be the one that stalled
             raise ConnectionResetError from None
         finally:
-            replica.answering.pop(deadline, None)
+            replica.calls.pop(call, None)
             replica.ended(call)
         if broken and queued:
             self._pool.mark_down(replica, "it broke off an answer")
         call.finish(error="the connection to the backend broke" if broken else None)
-        if stored and call.reply_id:
-            self._pool.responses[call.reply_id] = replica.url
+        self._pool.note_response(call, replica)
         return response
 
     def _record(self, call: Call) -> None:
@@ -235,10 +228,10 @@ class Proxy:
         if accepted is False or (accepted is None and "Origin" in call.headers):
             return
         if call.readable:
-            self._recorder.add(call, {replica.server for replica in self._pool.replicas}, with_text=bool(accepted))
+            self._recorder.add(call, with_text=bool(accepted))
         else:
             self._notices.warn(
-                "request", f"A request to {call.protocol.path} is not JSON with a prompt as text: it has no trace."
+                "request", f"A request to {call.protocol.path} was not recorded, as it is not JSON with a text prompt."
             )
 
 

@@ -1,59 +1,55 @@
-"""What the operator chose: the flags of `outlen serve`, typed."""
+"""What the operator chose."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from outlen.errors import UsageError
-from outlen.scheduling.policy import DEFAULT_MAX_QUEUE, SERVE_DEFAULTS, Policy
-
-
-@dataclass(frozen=True)
-class Recording:
-    """Where traces go, and what is done to them."""
-
-    file: Path | None = None  # None is the domain's own file
-    domain: str | None = None
-    redact: bool = False
-    retain: str | None = None  # an age, such as 30d
-
-    @property
-    def wanted(self) -> bool:
-        return self.file is not None or self.domain is not None
+from outlen.scheduling.policy import DEFAULT_AGEING, DEFAULT_MAX_OVERTAKE_S, DEFAULT_MAX_QUEUE, Policy
 
 
 @dataclass(frozen=True)
 class ServeOptions:
-    """The flags of `outlen serve`. A combination that makes no sense raises `UsageError`."""
+    """The flags of `outlen serve`, under their own names. cli/serve.py says what each means."""
 
-    backends: Sequence[str] = ()  # with none, only the proxy's own routes are served
+    backend: Sequence[str] = ()
     listen: str = "127.0.0.1:11435"
-    allow_hosts: Sequence[str] = ()
-    trust_proxies: Sequence[str] = ()
+    allow_host: Sequence[str] = ()
+    trust_proxy: Sequence[str] = ()
     share_login: bool = False
 
-    model: str | None = None  # None is `bundled/general`, or with `learn` the domain's own
+    record: Path | None = None
+    domain: str | None = None
+    redact: bool = False
+    retain: str | None = None
+
+    model: str | None = None
     zoo: str | None = None
     variant: str | None = None
     adapt: bool = True
     learn: bool = False
-    recording: Recording = field(default_factory=Recording)
 
-    slots: int | None = None  # for each loaded LLM; None takes the backend's word, or finds out
+    slots: int | None = None
     max_queue: int = DEFAULT_MAX_QUEUE
-    policy: Policy = SERVE_DEFAULTS
-    priorities: Sequence[str] = field(default=(), repr=False)  # CLIENT=LEVEL, where the client may be a key
+    max_overtake: float = DEFAULT_MAX_OVERTAKE_S
+    ageing: float = DEFAULT_AGEING
+    shadow: bool = False
+    stall_timeout: float = 600
+    priority: Sequence[str] = field(default=(), repr=False)  # these two may hold keys
     allow_high: Sequence[str] = field(default=(), repr=False)
-    stall_s: float = 600.0
 
     @property
-    def shadow(self) -> bool:
-        return not self.policy.reorder
+    def policy(self) -> Policy:
+        return Policy(self.ageing, self.max_overtake, reorder=not self.shadow)
+
+    @property
+    def records(self) -> bool:
+        return self.record is not None or self.domain is not None
 
     def __post_init__(self) -> None:
-        if self.learn and self.recording.domain is None:
-            raise UsageError("--learn needs a name for the traces and the model. Add --domain D.")
-        if not self.recording.wanted and (self.recording.redact or self.recording.retain is not None):
-            raise UsageError("--redact and --retain apply to traces. Add --record FILE or --domain D.")
-        if not self.backends and self.recording.wanted:
+        if self.learn and self.domain is None:
+            raise UsageError("--learn needs a name for the traces and the model. Add --domain NAME.")
+        if not self.records and (self.redact or self.retain is not None):
+            raise UsageError("--redact and --retain apply to traces. Add --record FILE or --domain NAME.")
+        if not self.backend and self.records:
             raise UsageError("There is no traffic to record without a backend. Add --backend URL.")

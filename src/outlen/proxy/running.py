@@ -8,17 +8,19 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 
 from aiohttp import web
 from yarl import URL
 
+from outlen.common.display import plural
 from outlen.errors import OutlenError, UsageError
 from outlen.proxy.backends.replicas import MAX_HEADER_BYTES, Pool, Replica, parse_replicas
 from outlen.proxy.forward import Proxy
 from outlen.proxy.http.failover import Gate
-from outlen.proxy.http.guard import HostGuard, Network, host_guard, parse_listen, parse_proxies
+from outlen.proxy.http.guard import host_guard, parse_listen, parse_proxies
 from outlen.proxy.notices import Notices
+from outlen.proxy.options import ServeOptions
+from outlen.proxy.queue.clients import Clients, load_secret
 from outlen.proxy.recording.recorder import Recorder
 
 DRAIN_S = 300
@@ -26,103 +28,85 @@ IDLE_CONNECTION_S = 75  # also for half-sent headers; above the 60 s for which l
 _THIS_MACHINE = {"localhost", "127.0.0.1", "::1", "0.0.0.0", "::"}
 
 
-@dataclass(frozen=True)
-class Endpoints:
-    """Where requests come in, and where they go."""
+class Listener:
+    """The proxy that `serve` and `collect-traces --listen` both run."""
 
-    listen: tuple[str, int]
-    guard: HostGuard
-    replicas: Sequence[Replica]
-    proxies: Sequence[Network]  # the reverse proxies whose X-Forwarded-For is believed
+    def __init__(self, options: ServeOptions, notices: Notices) -> None:
+        """Check the options before anything is written, and then open the file of traces if there is to be one."""
+        self._notices = notices
+        self._host, self._port = host, port = parse_listen(options.listen)
+        self._replicas = parse_replicas(options.backend, options.share_login)
+        for url in (URL(replica.url) for replica in self._replicas):
+            if url.port == port and (url.host == host or {url.host, host} <= _THIS_MACHINE):
+                raise UsageError(f"--listen and --backend are both {host}:{port}. Give the proxy a port of its own.")
+        self._guard, self._proxies = host_guard(host, options.allow_host), parse_proxies(options.trust_proxy)
+        self.clients = Clients(load_secret(notices), options.priority, options.allow_high)
+        self.recorder = Recorder(options, notices, self.clients.label) if options.records else None
+        self.ended: dict[str, int] = {}  # once it has stopped: the generation requests, by how they ended
 
+    def run(self, make_gate: Callable[[Pool], Gate] = Gate) -> None:
+        """Serve until SIGTERM or Ctrl-C. A second signal cuts off the requests in flight."""
+        _allow_more_connections()
+        with self.recorder or nullcontext():
+            asyncio.run(self._serve(make_gate))
 
-@dataclass(frozen=True)
-class Served:
-    """What the proxy did before it stopped."""
-
-    ended: dict[str, int]  # generation requests, by how they ended
-    recorder: Recorder | None
-
-
-def parse_endpoints(
-    listen: str, backends: Sequence[str], allow_hosts: Sequence[str], share_login: bool, trust_proxies: Sequence[str]
-) -> Endpoints:
-    """Check the command line's values, before anything is loaded or written."""
-    (host, port), replicas = parse_listen(listen), parse_replicas(backends, share_login)
-    for url in (URL(replica.url) for replica in replicas):
-        if url.port == port and (url.host == host or {url.host, host} <= _THIS_MACHINE):
-            raise UsageError(f"--listen and --backend are both {host}:{port}. Give the proxy a port of its own.")
-    return Endpoints((host, port), host_guard(host, allow_hosts), replicas, parse_proxies(trust_proxies))
-
-
-def run(
-    endpoints: Endpoints, notices: Notices, recorder: Recorder | None, make_gate: Callable[[Pool], Gate] = Gate
-) -> Served:
-    """Serve until SIGTERM or Ctrl-C. A second signal cuts off the requests in flight."""
-
-    async def main() -> Served:
-        signals = _catch_signals()
-        pool = Pool(endpoints.replicas, notices)
+    async def _serve(self, make_gate: Callable[[Pool], Gate]) -> None:
+        signals, notices = _catch_signals(), self._notices
+        pool = Pool(self._replicas, notices)
+        gate = make_gate(pool)
+        proxy = Proxy(gate, self._guard, notices, self.recorder, self._proxies)
+        server = web.Server(
+            proxy.handle,
+            handler_cancellation=True,  # how a client's disconnect reaches the queue and the backend
+            auto_decompress=False,
+            keepalive_timeout=IDLE_CONNECTION_S,
+            access_log=None,
+            logger=_quiet_logger(notices),
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+        await asyncio.gather(*(pool.probe(replica, timeout_s=2) for replica in pool.replicas))
+        runner = web.ServerRunner(server, shutdown_timeout=1)
+        await runner.setup()
+        background = asyncio.create_task(gate.run())
         try:
-            gate = make_gate(pool)
-            proxy = Proxy(gate, endpoints.guard, notices, recorder, endpoints.proxies)
-            await _serve(endpoints.listen, gate, proxy, notices, signals)
-            return Served(proxy.ended, recorder)
+            site = await self._listen(runner)
+            url = _announce(self._host, runner.addresses, pool.replicas, notices)
+            if gate.queues and pool.replicas:
+                notices.note(f"The status page is at {url}/outlen/")
+            await signals.get()
+            # aiohttp's own shutdown stops reading from every connection, which would strand an upload.
+            proxy.drain()
+            stopped = asyncio.create_task(site.stop())
+            await self._drain(proxy, signals)
+            stopped.cancel()
         finally:
+            background.cancel()
+            await runner.cleanup()
             await pool.close()
+        self.ended = proxy.ended
 
-    _allow_more_connections()
-    with recorder or nullcontext():
-        return asyncio.run(main())
-
-
-async def _serve(
-    listen: tuple[str, int], gate: Gate, proxy: Proxy, notices: Notices, signals: asyncio.Queue[None]
-) -> None:
-    server = web.Server(
-        proxy.handle,
-        handler_cancellation=True,  # how a client's disconnect reaches the queue and the backend
-        auto_decompress=False,
-        keepalive_timeout=IDLE_CONNECTION_S,
-        access_log=None,
-        logger=_quiet_logger(notices),
-        max_line_size=MAX_HEADER_BYTES,
-        max_field_size=MAX_HEADER_BYTES,
-    )
-    await asyncio.gather(*(gate.pool.probe(replica, timeout_s=2) for replica in gate.pool.replicas))
-    runner = web.ServerRunner(server, shutdown_timeout=1)
-    await runner.setup()
-    background = asyncio.create_task(gate.run())
-    try:
-        site = web.TCPSite(runner, *listen, backlog=1024)
+    async def _listen(self, runner: web.ServerRunner) -> web.TCPSite:
+        site = web.TCPSite(runner, self._host, self._port, backlog=1024)
         try:
             await site.start()
         except OSError as error:
-            raise _cannot_listen(listen, error) from None
-        url = _announce(listen[0], runner.addresses, gate.pool.replicas, notices)
-        if gate.queues and gate.pool.replicas:
-            notices.note(f"The status page is at {url}/outlen/")
-        await signals.get()
-        # aiohttp's own shutdown stops reading from every connection, which would strand an upload.
-        proxy.drain()
-        stopped = asyncio.create_task(site.stop())
-        await _drain(proxy, signals, notices)
-        stopped.cancel()
-    finally:
-        background.cancel()
-        await runner.cleanup()
+            reasons = {errno.EADDRINUSE: "the port is in use", errno.EACCES: "that port needs privileges"}
+            why = reasons.get(error.errno or 0, "that is not an address of this machine")
+            raise OutlenError(f"Cannot listen on {self._host}:{self._port}: {why}. Choose another --listen.") from None
+        return site
 
-
-async def _drain(proxy: Proxy, signals: asyncio.Queue[None], notices: Notices) -> None:
-    if not proxy.in_flight:
-        return
-    notices.note(f"Stopping once {len(proxy.in_flight)} requests in flight have ended. Ctrl-C cuts them off.")
-    waits = [asyncio.ensure_future(signals.get()), asyncio.ensure_future(asyncio.wait(set(proxy.in_flight)))]
-    await asyncio.wait(waits, timeout=DRAIN_S, return_when=asyncio.FIRST_COMPLETED)
-    left = [*waits, *proxy.in_flight]
-    for task in left:
-        task.cancel()
-    await asyncio.wait(left)
+    async def _drain(self, proxy: Proxy, signals: asyncio.Queue[None]) -> None:
+        if not proxy.in_flight:
+            return
+        count = plural(len(proxy.in_flight), "request")
+        self._notices.note(f"Stopping after the {count} in flight. To cut that short, press Ctrl-C again.")
+        waits = [asyncio.ensure_future(signals.get()), asyncio.ensure_future(asyncio.wait(set(proxy.in_flight)))]
+        await asyncio.wait(waits, timeout=DRAIN_S, return_when=asyncio.FIRST_COMPLETED)
+        left = [*waits, *proxy.in_flight]
+        for task in left:
+            task.cancel()
+        await asyncio.wait(left)
 
 
 def _announce(host: str, bound: Sequence[tuple[str, int]], replicas: Sequence[Replica], notices: Notices) -> URL:
@@ -136,12 +120,6 @@ def _announce(host: str, bound: Sequence[tuple[str, int]], replicas: Sequence[Re
     behind = f" for {', '.join(replica.url for replica in replicas)}" if replicas else ""
     notices.note(f"Listening on {url}{behind}. Ctrl-C stops it.")
     return url
-
-
-def _cannot_listen(listen: tuple[str, int], error: OSError) -> OutlenError:
-    reasons = {errno.EADDRINUSE: "the port is in use", errno.EACCES: "that port needs privileges"}
-    why = reasons.get(error.errno or 0, "that is not an address of this machine")
-    return OutlenError(f"Cannot listen on {listen[0]}:{listen[1]}: {why}. Choose another with --listen.")
 
 
 def _catch_signals() -> asyncio.Queue[None]:

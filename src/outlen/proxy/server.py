@@ -2,27 +2,22 @@
 
 from functools import partial
 
-from outlen.proxy import running
 from outlen.proxy.backends.replicas import Pool
 from outlen.proxy.config import ConfigFile, following
 from outlen.proxy.http.failover import Gate
 from outlen.proxy.notices import Notices
 from outlen.proxy.options import ServeOptions
-from outlen.proxy.queue.clients import Clients, load_secret
 from outlen.proxy.queue.predicting import open_predicting, predict_route, recording_for
 from outlen.proxy.queue.scheduler import Scheduler
-from outlen.proxy.recording.recorder import make_recorder
+from outlen.proxy.running import Listener
 from outlen.proxy.status.metrics import Monitoring
 from outlen.proxy.status.page import Status
 
 
-def serve(options: ServeOptions, notices: Notices, config: ConfigFile | None = None) -> running.Served:
+def serve(options: ServeOptions, notices: Notices, config: ConfigFile | None = None) -> Listener:
     """Run the proxy with its queue, until SIGTERM or Ctrl-C."""
-    endpoints = running.parse_endpoints(
-        options.listen, options.backends, options.allow_hosts, options.share_login, options.trust_proxies
-    )
-    clients = Clients(load_secret(notices), options.priorities, options.allow_high)
-    recorder = make_recorder(recording_for(options), notices, clients.label) if options.recording.wanted else None
+    listener = Listener(recording_for(options), notices)
+    clients, recorder = listener.clients, listener.recorder
     with following(config, clients, notices), open_predicting(options, recorder, notices) as predicting:
         model = predicting.model
         notices.note(f"Predicting with {model.found.describe()} ({model.variant}); {_describe_order(options)}.")
@@ -41,12 +36,13 @@ def serve(options: ServeOptions, notices: Notices, config: ConfigFile | None = N
             }
             return scheduler
 
-        return running.run(endpoints, notices, recorder, make_gate)
+        listener.run(make_gate)
+    return listener
 
 
 def _describe_order(options: ServeOptions) -> str:
-    if not options.backends:
+    if not options.backend:
         return "with no --backend, only /outlen/predict and /health are served"
     if options.shadow:
         return "serving in arrival order (--shadow)"
-    return f"serving the shortest first, with --max-overtake {options.policy.max_overtake_s:g}"
+    return f"serving the shortest first, with --max-overtake {options.max_overtake:g}"

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from outlen.common.home import BUNDLED, bundled, home, private_dir
@@ -111,7 +112,7 @@ class Found:
     offline: str | None = None  # why the zoo could not be reached, when the cache stood in for it
     hashes: bytes | None = field(default=None, repr=False)  # of its training requests, for a model held in memory
 
-    @property
+    @cached_property  # `serve` reads it for every request, and finding the bundled zoo takes system calls
     def ref(self) -> str:
         """The version as a command takes it, such as recipes:3 or bundled/general:2."""
         return str(Ref(self.manifest.name, self.manifest.version, bundled=is_bundled(self.zoo)))

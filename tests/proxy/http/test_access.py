@@ -113,7 +113,7 @@ def test_an_error_names_a_guarded_backend_only_to_this_machine():
         for path in ("/api/chat", "/api/show"):
             here, elsewhere = (proxy.send(path, chat("Soup?"), headers).answer() for headers in ({}, ELSEWHERE))
             assert here.status == elsewhere.status == 502 and backend.url in here.json["error"]
-            assert elsewhere.json == {"error": "outlen got no answer from its backend."}
+            assert elsewhere.json == {"error": "outlen got no answer from its backend. Try again later."}
 
 
 PAGE = {"Origin": "http://page.example"}

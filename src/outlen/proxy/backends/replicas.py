@@ -52,8 +52,7 @@ class Replica(BackendFacts):
     ejected_until: float = -math.inf
     unavailable: tuple[float, float] | None = None  # the first and the latest of its 503s in a row
     wants_usage: bool = True  # whether to add `include_usage` to streams
-    unanswered: dict[asyncio.Timeout, Call] = field(default_factory=dict)  # requests that can still go elsewhere
-    answering: dict[asyncio.Timeout, Call] = field(default_factory=dict)  # and those that cannot
+    calls: dict[Call, asyncio.Timeout] = field(default_factory=dict)  # those that it has, each with a way to end it
 
     def __post_init__(self) -> None:
         self._base = str(URL(self.url)).rstrip("/")
@@ -86,15 +85,17 @@ class Replica(BackendFacts):
         if headers.get("Server", "").startswith("llama.cpp"):
             self.wants_usage = False
 
-    def cut_stalled(self, silent_s: float) -> None:
-        """End the answers that began and then stood still."""
-        for deadline, call in self.answering.items():
-            if call.heard is not None and time.monotonic() - call.heard > silent_s and not deadline.expired():
-                deadline.reschedule(0)
+    def cut_off(self, silent_s: float, unanswered_s: float) -> None:
+        """End each answer that has stood still for `silent_s`, and each call that has had none for `unanswered_s`."""
+        now = time.monotonic()
+        for call, timeout in self.calls.items():
+            overdue = now - call.heard > silent_s if call.heard else now - (call.sent or now) > unanswered_s
+            if overdue and not timeout.expired():
+                timeout.reschedule(0)
 
     def ended(self, call: Call) -> None:
         """Note that a call has ended. Those sent after it may have been waiting for it until now."""
-        for other in (*self.unanswered.values(), *self.answering.values()):
+        for other in self.calls:
             if call.sent and other.sent and other.sent > call.sent:
                 other.behind_s = time.monotonic() - other.sent
 
@@ -149,7 +150,7 @@ class Pool:
         self.session = _backend_session(reuse=True)
         self.fresh_session = _backend_session(reuse=False)  # for a request that could not be sent twice
         self.responses: LRUCache[str, str] = LRUCache(_REMEMBERED_RESPONSES)  # the URL that holds each, by id
-        self.stall_s: float | None = None  # None where nothing watches, and so no slot can be lost
+        self.watched = False  # only then is a replica's return noticed, so that a call can wait for it
         self._outage_until = -math.inf
         self._identified: set[Replica] = set()  # since they were last down
         self._went_down = {replica: asyncio.Event() for replica in replicas}
@@ -172,18 +173,17 @@ class Pool:
 
     def in_outage(self) -> bool:
         """Whether no replica is alive, and that is recent enough to wait out."""
-        waits = self.stall_s is not None and time.monotonic() < self._outage_until
+        waits = self.watched and time.monotonic() < self._outage_until
         return waits and not any(each.alive for each in self.replicas)
 
     def has_untried(self, call: Call) -> bool:
         """Whether there is a replica left on which the call has not failed."""
         return any(each.alive and each.url not in call.failed_on for each in self.usable(call))
 
-    def first_byte_by(self, call: Call) -> float | None:
-        """The deadline for a call's first byte, on the event loop's clock, or None if there is none."""
-        if self.stall_s is None or call.sent is None:
-            return None
-        return asyncio.get_running_loop().time() + call.sent - time.monotonic() + FIRST_BYTE_STALLS * self.stall_s
+    def note_response(self, call: Call, replica: Replica) -> None:
+        """Remember which replica holds a call's response, for the requests that continue, fetch or cancel it."""
+        if len(self.replicas) > 1 and call.stored_id:
+            self.responses[call.stored_id] = replica.url
 
     def mark_down(self, replica: Replica, why: str, *, starting: bool = False) -> None:
         """Stop using a replica until it answers again. `starting` says that it is loading, not missing."""
@@ -194,7 +194,9 @@ class Pool:
             self._outage_until = time.monotonic() + OUTAGE_S
         self._identified.discard(replica)
         self._went_down[replica].set()
-        self._notices.warn(f"down {replica.url}", f"The backend {replica.url} is down: {why}.")
+        self._notices.warn(
+            f"down {replica.url}", f"The backend {replica.url} is down: {why}. Check that it is running."
+        )
 
     def mark_up(self, replica: Replica) -> None:
         """Use a replica again."""
@@ -214,7 +216,7 @@ class Pool:
             if other.failures >= FAILURES_TO_EJECT and other.up:
                 other.ejected_until = time.monotonic() + EJECT_S
                 message = f"The backend {other.url} fails requests that others serve ({why}), so it is left out"
-                self._notices.warn(f"eject {other.url}", f"{message} for {EJECT_S:g} s at a time.")
+                self._notices.warn(f"eject {other.url}", f"{message} for {EJECT_S:g} s at a time. Look in its log.")
 
     async def watch(self, stall_s: float, changed: Callable[[], None]) -> None:
         """Probe the replicas and cut off what hangs, until cancelled. `changed` is called when `usable` may differ."""
@@ -222,7 +224,7 @@ class Pool:
         async def watch_one(replica: Replica) -> None:
             while True:
                 await self.check(replica)
-                replica.cut_stalled(stall_s)
+                replica.cut_off(stall_s, FIRST_BYTE_STALLS * stall_s)
                 changed()
                 self._went_down[replica].clear()
                 with suppress(TimeoutError):
@@ -230,7 +232,7 @@ class Pool:
                         await self._went_down[replica].wait()
                 await asyncio.sleep(PROBE_DOWN_EVERY_S)
 
-        self.stall_s = stall_s
+        self.watched = True
         await asyncio.gather(*map(watch_one, self.replicas))
 
     async def probe(self, replica: Replica, timeout_s: float = PROBE_TIMEOUT_S) -> bool:
@@ -259,10 +261,7 @@ class Pool:
                 return
         self.mark_down(replica, "it has stopped answering")
         if any(other.alive for other in self.replicas):
-            replica.cut_stalled(SILENT_PROBES * PROBE_TIMEOUT_S)
-            for deadline in replica.unanswered:
-                if not deadline.expired():
-                    deadline.reschedule(0)
+            replica.cut_off(SILENT_PROBES * PROBE_TIMEOUT_S, unanswered_s=0)
 
     async def _get(self, replica: Replica, path: str) -> dict[str, Any]:
         url, headers = replica.target(path), replica.own_headers

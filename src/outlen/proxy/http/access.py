@@ -12,8 +12,7 @@ from aiohttp import web
 from cachetools import LRUCache
 
 from outlen.proxy.backends.replicas import Pool, Replica
-from outlen.proxy.call import Call
-from outlen.proxy.http.intake import CREDENTIALS, KEY_HEADERS
+from outlen.proxy.call import CREDENTIALS, KEY_HEADERS, Call
 from outlen.proxy.http.relay import Handler, Refusal
 
 _REMEMBERED = 4096

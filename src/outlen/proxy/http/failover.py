@@ -4,7 +4,6 @@ import asyncio
 import io
 import math
 import time
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import aiohttp
@@ -15,7 +14,7 @@ from outlen.proxy.backends.replicas import OUTAGE_S, UNAVAILABLE, Pool, Replica
 from outlen.proxy.call import Call
 from outlen.proxy.http.access import Access
 from outlen.proxy.http.intake import decompress, off_loop_if_large
-from outlen.proxy.http.relay import Handler, Refusal, headers_for, with_usage
+from outlen.proxy.http.relay import Handler, Refusal, headers_for, next_chunk, with_usage
 from outlen.proxy.notices import Notices
 
 BROKEN = (aiohttp.ClientError, TimeoutError)
@@ -76,8 +75,10 @@ class Answer:
 
 def unreachable(replica: Replica, why: str) -> Refusal:
     """The error for a client whose request no replica answered."""
-    message = f"outlen got no answer from {replica.url}: {why}. Is it running?"
-    return Refusal(502, "backend_unreachable", message, public="outlen got no answer from its backend.")
+    message = f"outlen got no answer from {replica.url}: {why}. Check that it is running."
+    return Refusal(
+        502, "backend_unreachable", message, public="outlen got no answer from its backend. Try again later."
+    )
 
 
 class _Silent(Exception):
@@ -110,11 +111,13 @@ class Sender:
                 if not self._pool.has_untried(self._call):
                     raise self._timed_out(replica) from None
             else:
-                with ExitStack() as unless_returned:
-                    unless_returned.callback(answer.upstream.close)
-                    if await self._is_final(answer):
-                        unless_returned.pop_all()
+                is_final = False
+                try:
+                    if is_final := await self._is_final(answer):
                         return answer
+                finally:
+                    if not is_final:
+                        answer.upstream.close()
 
     async def send_remote(self, replica: Replica) -> Answer:
         """Send a call for a cloud model. It needs no slot, and its failures say nothing about the replica."""
@@ -163,7 +166,7 @@ class Sender:
     async def _is_short_outage(self, answer: Answer) -> bool:
         """Whether an error should pass soon. "Busy" does not count: it is for the client to hear, and to slow down."""
         pool, replica, status, now = self._pool, answer.replica, answer.upstream.status, time.monotonic()
-        if pool.stall_s is None or status not in UNAVAILABLE or answer.busy:
+        if not pool.watched or status not in UNAVAILABLE or answer.busy:
             return False
         await pool.probe(replica)
         if not replica.alive:
@@ -178,25 +181,25 @@ class Sender:
         return True
 
     def _timed_out(self, replica: Replica) -> Refusal:
-        message = f"{replica.url} did not begin an answer in three times --stall-timeout, so the request was cut off."
+        cause = f"{replica.url} sent nothing for three times --stall-timeout, so the request was cut off."
+        message = f"{cause} Look in its log, or raise --stall-timeout."
         self._notices.warn("silent", message)
-        return Refusal(504, "backend_timeout", message, public="The backend did not begin an answer in time.")
+        return Refusal(504, "backend_timeout", message, public="The backend did not answer in time. Try again later.")
 
     async def _attempt(self, replica: Replica) -> Answer:
         """Ask one replica, within the time allowed for a first byte."""
         call = self._call
         call.sent, call.behind_s, call.load_notices = time.monotonic(), 0.0, replica.announces_loads
-        deadline = asyncio.timeout_at(self._pool.first_byte_by(call))  # brought forward if the whole replica hangs
+        timeout = replica.calls[call] = asyncio.timeout(None)  # `Replica.cut_off` sets it
         try:
-            async with deadline:
-                replica.unanswered[deadline] = call
+            async with timeout:
                 return await self._ask(replica)
         except TimeoutError:
-            if deadline.expired() and replica.alive:
+            if timeout.expired() and replica.alive:
                 raise _Silent from None
             raise
         finally:
-            replica.unanswered.pop(deadline, None)
+            del replica.calls[call]
 
     async def _ask(self, replica: Replica) -> Answer:
         """Send the call, asking a stream for its token count. If that is refused, send it again as it came."""
@@ -210,7 +213,7 @@ class Sender:
         first = b""
         if may_refuse_usage or upstream.status >= 500 or len(self._pool.replicas) > 1:
             # Some servers send headers at once. Holding them until the first chunk keeps a retry possible.
-            first = await _first_chunk(upstream)
+            first = await next_chunk(upstream)
         if may_refuse_usage and (b"stream_options" in first or b"include_usage" in first):
             upstream.close()
             upstream = await self._post(replica, call.body)
@@ -242,14 +245,3 @@ class Sender:
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionError):
             # A kept connection may have been closed just as we took it: llama-server does so after every stream.
             return await post(self._pool.fresh_session)
-
-
-async def _first_chunk(upstream: aiohttp.ClientResponse) -> bytes:
-    chunk = b""
-    try:
-        while not chunk and not upstream.content.at_eof():
-            chunk = (await upstream.content.readchunk())[0]
-    except BaseException:
-        upstream.close()
-        raise
-    return chunk

@@ -5,9 +5,8 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -33,8 +32,6 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key", "X-Goog-Api-Key")
-CREDENTIALS = (*KEY_HEADERS, "Cookie")
 UPLOAD_IDLE_S = 30.0
 _STOPPING_IDLE_S = 2.0
 _SMALL_BYTES = 64 * 1024
@@ -90,12 +87,11 @@ class Uploads:
             self._held -= body.tell()
         return body.getvalue()
 
-    @contextmanager
-    def holding(self, body: bytes) -> Iterator[None]:
-        """Go on counting a body against the queue's limit, while it waits to be parsed."""
+    async def parse(self, work: Callable[[], T], body: bytes, headers: Mapping[str, str]) -> T:
+        """Do `work` on a body, which goes on counting against the queue's limit while it waits for its turn."""
         self._held += len(body)
         try:
-            yield
+            return await off_loop_if_large(work, body, headers)
         finally:
             self._held -= len(body)
 
@@ -139,7 +135,9 @@ def parse_json(body: bytes) -> Any:
     try:
         return loads_request(body)
     except TooDeep as error:
-        raise Refusal(400, "request_too_deep", f"The request is {error}, which is more than outlen takes.") from None
+        raise Refusal(
+            400, "request_too_deep", f"The request is {error}, outlen's limit. Nest it less deeply."
+        ) from None
     except TooManyValues as error:
         raise Refusal(413, "request_too_large", f"The request holds {error}, outlen's limit. Send less.") from None
 
@@ -157,7 +155,7 @@ def make_call(
     request: web.BaseRequest, protocol: Protocol, raw: bytes, servers: Collection[Server | None]
 ) -> Call | None:
     """Read a request into a `Call`, or return None if it turns out to generate nothing."""
-    call = Call(protocol, raw, request.headers, request.remote, _secrets(request), fields_in_path(request.path))
+    call = Call(protocol, raw, request.headers, request.query, servers, path_fields=fields_in_path(request.path))
     body = decode(call)
     if body is None:
         call.readable = False
@@ -167,12 +165,11 @@ def make_call(
     asked = read_request(protocol, body, servers)
     call.readable = has_question(protocol, body, asked)
     call.shape, call.streamed = shape_of(asked), is_streamed(protocol, body)
-    call.note_request(asked, body, servers)
+    call.note_request(asked, body)
     # The definitions of tools are part of the context, and often most of it.
     characters = (call.shape.context_chars or 0) + (len(dumps(asked.tools)) if asked.tools else 0)
-    tokens = body.get("context") or body.get("input_ids")  # on Ollama's and SGLang's /generate
     call.context_tokens = context_tokens(characters)
-    if isinstance(tokens, list):
+    if isinstance(tokens := body.get("context") or body.get("input_ids"), list):  # on Ollama's and SGLang's /generate
         call.context_tokens += len(tokens)
     metadata = body.get("metadata")
     call.user = _name(body, "user") or _name(body, "safety_identifier") or _name(metadata, "user_id")
@@ -185,8 +182,3 @@ def _name(fields: object, key: str) -> str | None:
     if value and isinstance(value, str):
         return value[:_MAX_NAME]
     return None
-
-
-def _secrets(request: web.BaseRequest) -> tuple[str, ...]:
-    values = [request.headers.get(name, "").rpartition(" ")[2] for name in CREDENTIALS]
-    return tuple(value for value in (*values, *request.query.values()) if len(value) >= 8)

@@ -5,7 +5,7 @@ The one change is to OpenAI-style streams, which are asked for their token count
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import aiohttp
@@ -55,9 +55,11 @@ class Refusal(Exception):
 
 def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
     """The headers that are not about one connection. Origin stays whatever is said, as the backend must judge it."""
-    named = {name.strip() for name in headers.get("Connection", "").lower().split(",")} - {"origin", "content-length"}
-    dropped = _HOP_BY_HOP | named
-    return CIMultiDict((name, value) for name, value in headers.items() if name.lower() not in dropped)
+    kept = headers.copy()
+    for name in (*_HOP_BY_HOP, *headers.get("Connection", "").lower().replace(",", " ").split()):
+        if name in kept and name not in ("origin", "content-length"):
+            del kept[name]
+    return kept
 
 
 def headers_for(request: web.BaseRequest, replica: Replica) -> CIMultiDict[str]:
@@ -74,14 +76,17 @@ def invite_body(request: web.BaseRequest) -> None:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
-async def _chunks_of(upstream: aiohttp.ClientResponse, first: bytes = b"") -> AsyncIterator[bytes]:
-    """A reply's body, with the backend's own boundaries: some clients parse each chunk as one object."""
-    if first:
-        yield first
-    # Not iter_chunks(): replies with no body share one reader, whose iterator ends only once in a process.
-    while not upstream.content.at_eof():
-        if chunk := (await upstream.content.readchunk())[0]:
-            yield chunk
+async def next_chunk(upstream: aiohttp.ClientResponse) -> bytes:
+    """The next chunk of a reply, or b"" at its end. It keeps the backend's boundaries, which some clients rely on."""
+    try:
+        # Not iter_chunks(): replies with no body share one reader, whose iterator ends only once in a process.
+        while not upstream.content.at_eof():
+            if chunk := (await upstream.content.readchunk())[0]:
+                return chunk
+    except BaseException:
+        upstream.close()
+        raise
+    return b""
 
 
 async def relay(
@@ -102,14 +107,13 @@ async def relay(
     if hider:
         response.headers.popall("Content-Length", None)
     await response.prepare(request)
-    chunks, broken = _chunks_of(upstream, first), False
+    broken = False
     while True:
         try:
-            chunk = await anext(chunks)
-        except StopAsyncIteration:
-            break
+            chunk, first = first or await next_chunk(upstream), b""
         except (aiohttp.ClientError, OSError):
-            broken = True
+            chunk, broken = b"", True
+        if not chunk:
             break
         try:
             wanted = hider.feed(chunk) if hider else chunk
@@ -139,7 +143,7 @@ async def relay_websocket(
         )
     except aiohttp.WSServerHandshakeError as refused:
         status = refused.status if refused.status >= 400 else 502
-        raise Refusal(status, "backend_refused", "The backend refused the WebSocket.") from None
+        raise Refusal(status, "backend_refused", "The backend refused the WebSocket. Check its path and key.") from None
     async with backend:
         client = web.WebSocketResponse(
             protocols=[backend.protocol] if backend.protocol else [], max_msg_size=MAX_REQUEST_BYTES

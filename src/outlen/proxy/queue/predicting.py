@@ -28,7 +28,7 @@ from outlen.proxy.http.access import Access
 from outlen.proxy.http.intake import Uploads, off_loop_if_large, parse_json
 from outlen.proxy.http.relay import Refusal
 from outlen.proxy.notices import Notices
-from outlen.proxy.options import Recording, ServeOptions
+from outlen.proxy.options import ServeOptions
 from outlen.proxy.recording.recorder import Recorder
 from outlen.traces.record import Trace
 
@@ -128,24 +128,22 @@ class Predicting:
             )
 
 
-def recording_for(options: ServeOptions) -> Recording:
+def recording_for(options: ServeOptions) -> ServeOptions:
     """Told neither a file nor an age, `--learn` records to a file of its own, so that it prunes nobody else's."""
-    recording = options.recording
-    if options.learn and recording.domain and recording.file is None and recording.retain is None:
-        return replace(recording, file=learn_file(recording.domain))
-    return recording
+    if options.learn and options.domain and options.record is None and options.retain is None:
+        return replace(options, record=learn_file(options.domain))
+    return options
 
 
 def _refresh_options(options: ServeOptions) -> RefreshOptions:
     """The options of the server's refreshes. Raises OutlenError for whatever would make every one of them fail."""
-    recording = options.recording
     return learning_options(
-        recording.domain or "",
+        options.domain or "",
         zoo=options.zoo,
         model=options.model,
         variant=options.variant,
-        file=recording.file,
-        trim=recording.file is None and recording.retain is None,
+        file=options.record,
+        trim=options.record is None and options.retain is None,
         adapt=options.adapt,
     )
 
@@ -165,7 +163,7 @@ def open_predicting(options: ServeOptions, recorder: Recorder | None, notices: N
             stack.enter_context(follower)
         learner = Learner(follower) if options.adapt else None
         if learner and recorder and recorder.path.is_file():
-            _rebuild(learner, recorder.path, options.recording.domain, notices)
+            _rebuild(learner, recorder.path, options.domain, notices)
         if retrainer:
             stack.enter_context(retrainer)
         yield Predicting(follower, notices, learner, retrainer)

@@ -56,7 +56,7 @@ class Scheduler(Gate):
         self._recent: deque[float] = deque(maxlen=256)  # predicted tokens
 
     async def run(self) -> None:
-        await self.pool.watch(self._options.stall_s, self._room.dispatch)
+        await self.pool.watch(self._options.stall_timeout, self._room.dispatch)
 
     def check_room(self, size: int) -> None:
         try:

@@ -3,9 +3,9 @@
 import queue
 import re
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -14,12 +14,12 @@ from outlen.common.display import plural
 from outlen.common.home import check_name
 from outlen.common.times import parse_age
 from outlen.errors import OutlenError, UsageError
-from outlen.protocols.requests.routes import Server, read_request
+from outlen.protocols.requests.routes import read_request
 from outlen.protocols.requests.shape import Request, Turn
 from outlen.proxy.call import Call
 from outlen.proxy.http.intake import decode
 from outlen.proxy.notices import Notices
-from outlen.proxy.options import Recording
+from outlen.proxy.options import ServeOptions
 from outlen.proxy.recording.conversations import CHAT_ID_HEADER, Conversations
 from outlen.traces.exchange import make_trace
 from outlen.traces.masking import mask_text, mask_trace
@@ -34,36 +34,35 @@ _CALL_BYTES = 4096  # what a waiting call holds beside its request, roughly
 _INLINE_FILE = re.compile(r"data:[\w.+-]{1,64}/[\w.+-]{1,128}(?:;[\w=.+-]{1,64}){0,4};base64,[A-Za-z0-9+/_=-]+")
 
 
-@dataclass(frozen=True)
-class _Pending:
-    call: Call
-    servers: Collection[Server | None]
-    with_text: bool
-
-
 class Recorder:
     """Writes traces in a thread, and deletes old ones. Use as a context manager: leaving it writes what waits."""
 
-    def __init__(
-        self,
-        path: Path,
-        notices: Notices,
-        client_of: Callable[[Call], str],
-        *,
-        domain: str | None,
-        masked: bool = False,
-        retain_s: float | None = None,
-    ) -> None:
-        self._writer = TraceWriter(path)
+    def __init__(self, options: ServeOptions, notices: Notices, client_of: Callable[[Call], str]) -> None:
+        """Check the options, open the file, and tell the operator where traces go.
+
+        `client_of` labels a call's client, so that two people who open with the same words have two conversations.
+        """
+        self._options, self._notices, self._client_of = options, notices, client_of
+        domain = GENERAL if options.domain is None else check_name(options.domain, "domain")
+        self._retain_s = None if options.retain is None else parse_age(options.retain)
+        if self._retain_s == 0:
+            raise UsageError("--retain 0 would delete every trace as it is written. Give an age such as 30d.")
+        if options.record:
+            check_target(options.record)
+        self._writer = TraceWriter(options.record or default_file(domain))
         self.path = self._writer.path
-        self._notices, self._domain, self._retain_s = notices, domain, retain_s
+        notices.note(f"Recording to {self.path}")
         # A domain's own file stands for the domain, whose other files may hold earlier recordings.
-        name = domain or GENERAL
-        self.retained_domain = name if self.path == default_file(name).absolute() else None
+        self._pruned_domain = domain if self.path == default_file(domain).absolute() else None
+        if options.retain is not None:
+            where = f"the domain '{domain}'" if self._pruned_domain else "that file"
+            notices.note(
+                f"Recorded traces older than {options.retain} are deleted from {where}. "
+                "Imported and replayed ones stay."
+            )
         self._links: set[Path] = set()  # those that the log has named
-        self._client_of, self._personal = client_of, masked
-        self._conversations = Conversations(lambda text: mask_text(_without_files(text), masked))
-        self._waiting: queue.SimpleQueue[_Pending | None] = queue.SimpleQueue()
+        self._conversations = Conversations(lambda text: mask_text(_without_files(text), options.redact))
+        self._waiting: queue.SimpleQueue[tuple[Call, bool] | None] = queue.SimpleQueue()  # the arguments of `add`
         # Each has one writer (the loop, then the thread), so neither needs a lock.
         self._bytes_in = self._bytes_out = 0
         self._offered = 0
@@ -88,7 +87,7 @@ class Recorder:
             self._writer.close()
         self.lost = self._offered - self.written
 
-    def add(self, call: Call, servers: Collection[Server | None], *, with_text: bool) -> None:
+    def add(self, call: Call, with_text: bool) -> None:
         """Queue a finished call. `with_text` is False for a client that the backend has not been seen to accept."""
         call.forget_text()
         self._offered += 1
@@ -97,20 +96,21 @@ class Recorder:
             return
         self._bytes_in += call.size + _CALL_BYTES
         call.reply = replace(call.reply, text="")
-        self._waiting.put(_Pending(call, servers, with_text))
+        self._waiting.put((call, with_text))
 
     def _write_all(self) -> None:
         while (pending := self._waiting.get()) is not None:
             try:
-                self._write(self._trace(pending))
+                self._write(*pending)
             except OSError as error:
                 self._lose(f"Could not write to {self.path} ({error.strerror})")
             except Exception as error:  # its message could quote a prompt
                 self._lose(f"Could not make a trace ({type(error).__name__})")
-            self._bytes_out += pending.call.size + _CALL_BYTES
+            self._bytes_out += pending[0].size + _CALL_BYTES
             del pending  # a large request is not kept until the next one comes
 
-    def _write(self, trace: Trace) -> None:
+    def _write(self, call: Call, with_text: bool) -> None:
+        trace = self._trace(call, with_text)
         self._writer.write(trace)
         self.usable += trace.usable
         self.written += 1
@@ -119,14 +119,14 @@ class Recorder:
         self.lost += 1
         self._notices.warn("lost", f"{why}, so a trace is lost. Requests are still served.")
 
-    def _trace(self, pending: _Pending) -> Trace:
-        call, body = pending.call, decode(pending.call) or {}
-        request = read_request(call.protocol, body, pending.servers) if pending.with_text else _WITHOUT_TEXT
+    def _trace(self, call: Call, with_text: bool) -> Trace:
+        body = decode(call) or {}
+        request = read_request(call.protocol, body, call.servers) if with_text else _WITHOUT_TEXT
         group = self._conversations.group(
             request,
             client=self._client_of(call),
             chat_id=call.headers.get(CHAT_ID_HEADER),
-            reply_id=call.reply.id if call.protocol.dialect in ("responses", "lmstudio") else None,
+            reply_id=call.stored_id,
             previous_reply_id=call.previous_response_id,
         )
         trace = make_trace(
@@ -138,7 +138,7 @@ class Recorder:
             behind_ms=call.behind_s * 1000,
             time=call.arrival,
             origin="live",
-            domain=self._domain,
+            domain=self._options.domain,
             group=group,
             latency_ms=call.ended and (call.ended - call.arrived) * 1000,
             ttft_ms=call.first_output and (call.first_output - call.arrived) * 1000,
@@ -150,7 +150,7 @@ class Recorder:
             error=trace.error and safe_error(call, trace.error),
             **call.trace_fields,
         )
-        return mask_trace(trace, self._personal)
+        return mask_trace(trace, self._options.redact)
 
     def _keep_pruning(self, age_s: float) -> None:
         while not self._stopping.wait(min(max(age_s / 10, 1), 3600)):
@@ -158,7 +158,7 @@ class Recorder:
 
     def _prune(self, age_s: float) -> None:
         files = [self.path]
-        if domain := self.retained_domain:
+        if domain := self._pruned_domain:
             # An imported trace keeps its origin, so one that another collector recorded says "live" too.
             with suppress(OSError):  # a file may go while the folder is listed
                 files = [file for file in domain_files(domain) if file != import_file(domain)]
@@ -171,29 +171,7 @@ class Recorder:
                     self._links.add(file)
                     self._notices.note(f"{file} is a link, so --retain deletes nothing from it.")
             except (OutlenError, OSError) as error:
-                self._notices.warn("prune", f"Could not delete old traces: {error}")
-
-
-def make_recorder(recording: Recording, notices: Notices, client_of: Callable[[Call], str]) -> Recorder:
-    """Check the recording's settings, open its file, and tell the operator where traces go.
-
-    `client_of` labels a call's client, so that two people who open with the same words have two conversations.
-    """
-    file, domain, retain = recording.file, recording.domain, recording.retain
-    if domain is not None:
-        check_name(domain, "domain")
-    retain_s = None if retain is None else parse_age(retain)
-    if retain_s == 0:
-        raise UsageError("--retain 0 would delete every trace as it is written. Give an age such as 30d.")
-    if file:
-        check_target(file)
-    path = file or default_file(domain or GENERAL)
-    recorder = Recorder(path, notices, client_of, domain=domain, masked=recording.redact, retain_s=retain_s)
-    notices.note(f"Recording to {recorder.path}")
-    if retain is not None:
-        where = f"the domain '{recorder.retained_domain}'" if recorder.retained_domain else "that file"
-        notices.note(f"Recorded traces older than {retain} are deleted from {where}. Imported and replayed ones stay.")
-    return recorder
+                self._notices.warn("prune", f"Could not delete old traces, and will try again within the hour. {error}")
 
 
 def safe_error(call: Call, error: str) -> str:
