@@ -1,9 +1,9 @@
-"""Does `outlen import` stream? Imports N/10 and N generated rows, and N again, and compares CPU time and memory.
+"""Does `outlen import` stream? Imports N/10 generated rows; then N, N again, and a log that is a tenth longer.
 
     python benchmarks/import_scale.py [--rows 1000000] [--formats jsonl csv json parquet] [--against OLD/src]
 
 Exits with 1 if a run takes 500 MB or more, or ten times the rows take over thirteen times the CPU time. Needs Unix.
-`--against` also imports the N rows with another checkout, at the same time on the same core, and prints the ratio.
+`--against` makes the last three with another checkout too, at the same time on the same core, and prints the ratios.
 """
 
 import argparse
@@ -70,33 +70,34 @@ def main():
     arguments = parser.parse_args()
     if arguments.against and hasattr(os, "sched_setaffinity"):  # so that a busy machine slows both alike
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    holds = True
+    holds, count = True, arguments.rows
     for kind in arguments.formats:
-        with tempfile.TemporaryDirectory() as folder:
-            results = []
-            for count in (arguments.rows // 10, arguments.rows):
-                source, target = Path(folder, f"{count}.{kind}"), Path(folder, f"{count}.out.jsonl")
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+            logs = {size: Path(folder, f"{size}.{kind}") for size in (count // 10, count, count + count // 10)}
+            for size, path in logs.items():
                 # In a process of its own, since a child's peak memory starts from its parent's.
-                generator = multiprocessing.Process(target=generate, args=(source, count))
+                generator = multiprocessing.Process(target=generate, args=(path, size))
                 generator.start()
                 generator.join()
-                with ThreadPoolExecutor() as pool:
-                    if arguments.against and count == arguments.rows:
-                        other = pool.submit(run_import, source, Path(folder, "other.jsonl"), count, arguments.against)
-                    results.append(run_import(source, target, count))
-            if kind == arguments.formats[0] and not arguments.against:
-                results.append(run_import(source, target, 0))
-            print(f"{kind}, {source.stat().st_size / 1e6:.0f} MB")
-        names = (f"{arguments.rows // 10:,} rows", f"{arguments.rows:,} rows", "the same again")
-        for name, (seconds, megabytes) in zip(names, results, strict=False):
-            print(f"  {name:>16}: {seconds:5.1f} s of CPU, {megabytes:4.0f} MB")
-        if arguments.against:
-            seconds, megabytes = other.result()
-            print(f"  {'the other':>16}: {seconds:5.1f} s of CPU, {megabytes:4.0f} MB")
-            print(f"  this over the other: {results[1][0] / seconds:.2f}")
-        ratio = results[1][0] / results[0][0]
-        print(f"  ten times the rows: {ratio:.1f} times the CPU time", flush=True)
-        holds &= ratio <= 13 and all(megabytes < 500 for _, megabytes in results)
+            small, whole, longer = logs.values()
+            print(f"{kind}, {whole.stat().st_size / 1e6:.0f} MB")
+            tenth_s, _ = run_import(small, Path(folder, "small.jsonl"), count // 10)
+            steps = {
+                f"{count:,} rows": (whole, count),
+                "the same again": (whole, 0),
+                "a tenth longer": (longer, count // 10),
+            }
+            taken = []
+            for name, (source, added) in steps.items():
+                if arguments.against:
+                    other = pool.submit(run_import, source, Path(folder, "other.jsonl"), added, arguments.against)
+                seconds, megabytes = run_import(source, Path(folder, "this.jsonl"), added)
+                ratio = f", {seconds / other.result()[0]:.2f} times the other's CPU" if arguments.against else ""
+                print(f"  {name:>16}: {seconds:5.1f} s of CPU, {megabytes:4.0f} MB{ratio}", flush=True)
+                taken.append(seconds)
+                holds &= megabytes < 500
+        print(f"  ten times the rows: {taken[0] / tenth_s:.1f} times the CPU time", flush=True)
+        holds &= taken[0] / tenth_s <= 13
     return 0 if holds else 1
 
 

@@ -11,7 +11,7 @@ from outlen.evaluation.assess import assess
 from outlen.evaluation.comparison import difference
 from outlen.evaluation.drift import recent_change
 from outlen.evaluation.predictions import open_model, predict_alike, predict_traces
-from outlen.importing.select import select_traces
+from outlen.importing.select import choose
 from outlen.traces.record import Trace
 from outlen.training.settings import TrainOptions
 from outlen.training.version import fit_version
@@ -89,7 +89,7 @@ def test_lengths_that_doubled_on_the_last_day_are_noticed(cli, tmp_path, inverte
     assert abs(datetime.fromisoformat(recent["since"]) - (START + timedelta(days=4))) < timedelta(hours=2)
     assert recent["metrics"]["length_ratio"] == pytest.approx(2, rel=0.1)
     assert f"--since {recent['since']}" in verdict["lines"][2]
-    assert len(select_traces(file, since=recent["since"]).traces) == recent["metrics"]["rows"]
+    assert len(choose(file, None, (), since=recent["since"]).traces) == recent["metrics"]["rows"]
     assert cli("evaluate", inverted, file, "--until", "2026-03-04", "--json").json["verdict"]["retrain"] is False
 
 

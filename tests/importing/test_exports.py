@@ -15,8 +15,7 @@ from outlen.protocols.requests.questions import kind_of
 from outlen.protocols.requests.routes import protocol_for
 from outlen.protocols.requests.shape import Shape
 from outlen.traces.exchange import make_trace
-from outlen.traces.store import encode
-from support.traces import CHATGPT, GUIDELLM, LANGFUSE, assistant, jsonl, pairs, read, save, user
+from support.traces import CHATGPT, GUIDELLM, LANGFUSE, assistant, encode, jsonl, pairs, read, save, user
 
 LOGS = Path(__file__).parents[1] / "fixtures" / "logs"
 RIVERS, PUMP = "Name three rivers in Peru.", "Explain how a heat pump works."
@@ -142,7 +141,7 @@ def test_what_is_uncertain_is_named_with_its_flag(tmp_path, row, message):
 
 def test_an_unknown_layout_is_called_unknown(tmp_path):
     rows = jsonl({"call": {"asked": "Soup?", "made": 4}})
-    with pytest.raises(OutlenError, match=r"(?s)has an unknown layout.*--prompt-column.*the fields are call"):
+    with pytest.raises(OutlenError, match=r"(?s)has an unknown layout.*the fields are call.*--prompt-column"):
         read(tmp_path / "a.jsonl", rows)
     traces, _ = read(tmp_path / "a.jsonl", rows, columns={"prompt": "call.asked", "output_tokens": "call.made"})
     assert pairs(traces) == [("Soup?", 4)]

@@ -109,7 +109,7 @@ def test_json_report_has_reasons_and_lines(cli, tmp_path):
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1", "007", "1/2", "TRUE", "'quoted"])
 def test_csv_text_stays_text(text):
-    line = spreadsheet.encode(Trace(prompt=text, model=text, output_tokens=3)).decode()
+    line = spreadsheet.encode(to_dict(Trace(prompt=text, model=text, output_tokens=3))).decode()
     assert [cell for cell in next(csv.reader(io.StringIO(line))) if text in cell] == ["'" + text] * 2
 
 
@@ -117,7 +117,7 @@ def test_csv_text_stays_text(text):
 @settings(max_examples=150)
 def test_csv_reads_back_the_same(tmp_path, texts):
     trace = Trace(prompt=texts[0], system=texts[1], id=texts[2], output_tokens=3, extra={"note": texts[0]})
-    assert read(tmp_path / "a.csv", spreadsheet.HEADER + spreadsheet.encode(trace)) == ([trace], "")
+    assert read(tmp_path / "a.csv", spreadsheet.HEADER + spreadsheet.encode(to_dict(trace))) == ([trace], "")
 
 
 def test_base_install_and_standard_input(tmp_path):

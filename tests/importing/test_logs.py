@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from outlen.errors import OutlenError
 from outlen.importing.read import ReadReport, iter_traces, read_prompts
 from outlen.protocols.requests.parser import as_request
-from outlen.traces import store
 from outlen.traces.record import from_dict
 from support.traces import (
     CHATGPT,
@@ -26,6 +25,7 @@ from support.traces import (
     batch_request,
     batch_result,
     completion,
+    encode,
     jsonl,
     otlp,
     pairs,
@@ -111,7 +111,7 @@ def test_batch_files_are_joined(tmp_path, order):
     assert pairs(traces) == [("aa", 7), ("bb", 500), ("cc", None)]
     assert (traces[1].censored, traces[2].status, traces[2].error) == (True, "error", "Too late")
     assert "in.jsonl, line 4: skipped 1 row: no answer" in report.lines()[0]
-    assert [row.max_tokens for row in read_prompts(asked)] == [500] * 4
+    assert [row.shape.max_tokens for row in read_prompts(asked)] == [500] * 4
     with pytest.raises(OutlenError, match=r"(?s)has no prompts.*input file"):
         list(iter_traces(answered))
 
@@ -224,7 +224,7 @@ def test_any_value_anywhere_gives_valid_traces_or_a_message(tmp_path, data):
         assert all(isinstance(row.prompt, str) for row in read_prompts(path))
     with suppress(OutlenError):
         for trace in iter_traces(path):
-            assert from_dict(json.loads(store.encode(trace))).output_tokens == trace.output_tokens
+            assert from_dict(json.loads(encode(trace))).output_tokens == trace.output_tokens
 
 
 def test_a_front_ends_background_calls_are_marked(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from outlen.errors import OutlenError, UsageError
 from outlen.importing.read import iter_traces, read_prompts
-from outlen.importing.select import select_traces
+from outlen.importing.select import choose, select_traces
 from outlen.protocols.requests.parser import parse
 from outlen.protocols.requests.shape import Shape, shape_of
 from outlen.traces.record import Trace, to_dict
@@ -79,13 +79,13 @@ def test_since_and_until():
     traces = [Trace(prompt=name, time=time, output_tokens=1) for name, time in times.items()]
 
     def chosen(**limits):
-        return [trace.prompt for trace in select_traces(traces, **limits).traces]
+        return [trace.prompt for trace in choose(traces, None, (), **limits).traces]
 
     assert chosen(since="7d") == chosen(since=timedelta(days=7)) == ["new"]
     assert chosen(since="2w", until="1d") == ["old"]
     assert chosen(since="2020-03-14", until=date(2020, 3, 14)) == ["first", "last"]
     assert chosen(until="2020-03-14T03:00+02:00") == ["first"]
-    assert "1 trace with no time" in select_traces(traces, since="7d").notes[-1]
+    assert "1 trace with no time" in choose(traces, None, (), since="7d").notes[-1]
     with pytest.raises(OutlenError, match="The newest is from"):
         chosen(since="1m")
     for limits in ({"since": "7"}, {"until": "soon"}, {"since": "1d", "until": "7d"}):

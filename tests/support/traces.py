@@ -2,11 +2,17 @@
 
 import json
 
+from outlen.common.jsontext import dumps
 from outlen.importing.read import ReadOptions, ReadReport, iter_traces
+from outlen.traces.store import to_row
 
 
 def jsonl(*rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def encode(trace):
+    return dumps(to_row(trace)) + b"\n"
 
 
 def save(path, content):

@@ -8,7 +8,7 @@ from outlen.common import jsontext
 from outlen.common.times import now, parse_age
 from outlen.errors import UsageError
 from outlen.importing.read import ReadReport, iter_traces
-from outlen.importing.select import select_traces
+from outlen.importing.select import choose
 from outlen.traces import store
 from outlen.traces.prune import Pruned, prune
 from outlen.traces.record import Trace
@@ -133,7 +133,7 @@ def test_a_time_in_the_future_is_unknown_and_never_pruned(tmp_path):
     skewed, wrong = ahead(seconds=30), ahead(hours=1)
     assert skewed.timestamp and wrong.timestamp is None
     TraceWriter(path := tmp_path / "a.jsonl").write_many([OLD, skewed, wrong])
-    assert select_traces([path], since="1d").traces == [skewed]
+    assert choose([path], None, (), since="1d").traces == [skewed]
     assert prune([path], 3600) == Pruned(removed=1, kept=2, undated=1)
 
 
@@ -142,3 +142,9 @@ def test_prune_by_field_from_the_command_line(cli, tmp_path):
     TraceWriter(path).write_many(Trace(prompt=name, model=name, output_tokens=4) for name in "ab")
     assert cli("traces", "prune", path, "--where", "model=a").out == "Deleted 1 trace, leaving 1 in 1 file.\n"
     assert [trace.prompt for trace in iter_traces(path)] == ["b"]
+
+
+def test_a_prune_reads_every_line_that_the_reader_does(tmp_path):
+    row = b'{"prompt": "Caf%b", "output_tokens": 1, "client": "a"%b\n'
+    path = save(tmp_path / "a.jsonl", row % (b"\xc3", b"}") + row % (b"e", b",}") + row % (b"e", b"},"))
+    assert len(prompts(path)) == prune([path], where=["client=a"]).removed == 3

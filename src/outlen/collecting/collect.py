@@ -2,11 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import msgspec
 
 from outlen.collecting.jobs import (
     DEFAULT_MAX_TOKENS,
@@ -26,9 +23,9 @@ from outlen.importing.select import stream_traces
 from outlen.protocols.client.connection import Notify, connect
 from outlen.protocols.client.sending import Address
 from outlen.traces.masking import mask_trace
-from outlen.traces.record import NOT_STORED, Trace, from_dict
+from outlen.traces.record import NOT_STORED, Trace
 from outlen.traces.repeats import GAP
-from outlen.traces.store import TraceWriter, default_file
+from outlen.traces.store import TraceWriter, default_file, traces_in
 from outlen.traces.summary import summarize
 
 _MOST_CUT_OFF = 0.1  # as a share of the answers
@@ -61,8 +58,8 @@ def load_prompts(name: str, options: ReadOptions | None = None, report: ReadRepo
 
 def _is_whole(row: PromptRow) -> bool:
     """Whether a row has all of its text. The answer to a part would be stored as the answer to the whole."""
-    is_clipped = isinstance(row.logged, Trace) and row.logged.clipped
-    return not (is_clipped or row.prompt == NOT_STORED or GAP in row.prompt or GAP in (row.system or ""))
+    logged = row.logged
+    return not (logged.clipped or row.prompt == NOT_STORED or GAP in row.prompt or GAP in (logged.system or ""))
 
 
 @dataclass(frozen=True)
@@ -178,13 +175,10 @@ def _low_caps(jobs: Sequence[ReplayJob]) -> list[int]:
 
 
 def _replayed(files: Sequence[Path]) -> Iterator[Trace]:
-    """The traces that earlier replays wrote. The general reader would refuse what a crash or a bad run leaves."""
+    """The traces that earlier replays wrote."""
     for path in filter(Path.is_file, files):
         with path.open("rb") as file:
-            for line in file:
-                if b"replay_key" in line:
-                    with suppress(ValueError, msgspec.MsgspecError):
-                        yield from_dict(msgspec.json.decode(line, type=dict))
+            yield from traces_in(line for line in file if b"replay_key" in line)
 
 
 @dataclass(frozen=True)

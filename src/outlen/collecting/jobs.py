@@ -55,13 +55,13 @@ def make_jobs(
     """A job for each row. `system` and `max_tokens` replace the rows' own."""
     jobs = []
     for row in rows:
-        cap = max_tokens or row.max_tokens or DEFAULT_MAX_TOKENS
+        cap = max_tokens or row.logged.max_tokens or DEFAULT_MAX_TOKENS
         # The key is made from the masked text, or it would confirm a guess at what was masked.
         typed = _key_messages(row, system)
         forms = (typed, mask_field("", typed, personal=False), mask_field("", typed, personal=True))
         plain, masked, redacted = (_replay_key(model, messages, cap, _key_thinking(row)) for messages in forms)
         key = redacted if redact else masked
-        jobs.append(ReplayJob(chat_of(row, system, cap), key, row.group, (plain, masked, redacted)))
+        jobs.append(ReplayJob(chat_of(row, system, cap), key, row.logged.group, (plain, masked, redacted)))
     return jobs
 
 
@@ -72,7 +72,7 @@ def _key_messages(row: PromptRow, system: str | None) -> list[dict[str, Any]]:
         messages.pop()
     rest = [message for message in messages if message.get("role") not in ("system", "developer")]
     if system is not None or len(rest) == len(messages):
-        system = row.system if system is None else system
+        system = row.logged.system if system is None else system
         messages = [{"role": "system", "content": system}, *rest] if system else rest
     return messages
 
@@ -80,7 +80,7 @@ def _key_messages(row: PromptRow, system: str | None) -> list[dict[str, Any]]:
 def _key_thinking(row: PromptRow) -> object:
     """The thinking setting as `_replay_key` takes it: the switch, with any effort and budget."""
     effort, budget = row.request.thinking_effort, row.request.thinking_budget
-    return [row.thinking, effort, budget] if effort or budget else row.thinking
+    return [row.logged.thinking, effort, budget] if effort or budget else row.logged.thinking
 
 
 def _replay_key(model: str, messages: list[dict[str, Any]], cap: int, thinking: object) -> str:

@@ -12,7 +12,8 @@ MAX_DEPTH = 100
 """Levels of nesting in JSON."""
 MAX_VALUES = 2_000_000
 """Keys and values in a request's JSON: room for a context of a million token ids. docs/recording.md states it."""
-
+PADDING = " \t\r\n\0\x1a\x1e\ufeff"
+"""What may stand around a line's value."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _PIECE = 2**18
@@ -61,9 +62,20 @@ def loads(text: str | bytes) -> Any:
             value = well_formed(json.loads(text, strict=False))
     except RecursionError:
         raise TooDeep from None
-    if not isinstance(text, str) or text.count("{") + text.count("[") > MAX_DEPTH:
+    if not isinstance(text, str) or _may_be_deep(text):
         check_depth(value)
     return value
+
+
+def _may_be_deep(text: str) -> bool:
+    is_nested = "[" in text or text.rfind("{") > 0  # much quicker than counting
+    return is_nested and text.count("{") + text.count("[") > MAX_DEPTH
+
+
+def loads_line(line: str) -> Any:
+    """`loads` for a line of JSON Lines, allowing what editors and crashes leave around it, and a comma at its end."""
+    text = line.strip(PADDING).removesuffix(",")
+    return loads(text[:-2] + "}" if text.endswith(",}") else text)
 
 
 def loads_request(body: bytes) -> Any:

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from outlen.errors import OutlenError
-from outlen.importing.exchange import UNKNOWN_LAYOUT, UnusableFile
 from outlen.protocols.requests.tables import TABLES
 from outlen.traces.record import LOG_FIELDS
 
@@ -49,19 +47,18 @@ NAMES = tuple(dict.fromkeys((*LOG_FIELDS, *_ALIASES)))
 PROMPT_HOLDERS = ("prompt", "messages", "request")
 LENGTH_HOLDERS = ("output_tokens", "answer", "usage", "total_tokens")
 
+SPEAKERS = ("role", "from", "speaker", "author", "sender")
+NO_COLUMN = "-"
+"""As in `--column status=-`, which says that no column holds the field."""
+
 _SIDE = "(?:output|completion|response|answer|reply|generated|generation|gen|out)"
 _COUNT = re.compile(
     rf"(?:usage|llm|total|actual|n|num|numberof)*(?:{_SIDE}(?:num)?tokens?|tokens?(?:count)?{_SIDE})(?:count|used|len|length)?"
 )
 _NESTING = frozenset({"messages", "request", "usage", "tools"})
 _ALSO_KEPT = ("reasoning_tokens", "route")  # no trace has these, so they stay among the other columns too
-_SPEAKERS = ("role", "from", "speaker", "author", "sender")
 _USERS_TEXT = re.compile(r"prompt|question|instruction|query|input|user|request|messages|conversation|contents")
 
-ONE_MESSAGE = (
-    "each row is one message, so none has both a prompt and its answer. Write each conversation as one row, such as "
-    '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
-)
 OPTIONS = {path.partition(".")[0] for paths in TABLES["fields"].values() for path in paths}.difference(
     _ALIASES["max_tokens"].split(), LOG_FIELDS, ("n", "format", "output_format", "text", "grammar")
 )
@@ -94,49 +91,36 @@ class ColumnMap:
     """How to read rows that have a certain set of names."""
 
     fields: dict[str, str]  # field -> name
-    paths: dict[str, list[str]]  # field -> the way into nested objects, for a name such as stats.tokens
+    nested: tuple[str, ...]  # those of the names that lead into a column, such as stats.tokens
     extras: tuple[str, ...]
     missing: tuple[str, ...]  # names that the user gave and the row lacks
     chosen: Mapping[str, str]  # what the user named
     count_source: str | None
     speaker: str | None  # the column that says who wrote the row, if the row may be one message
     is_flat: bool  # whether the names alone show a plain table, as most are
-
-    @property
-    def has_prompt(self) -> bool:
-        return any(field in self.fields or field in self.paths for field in PROMPT_HOLDERS)
-
-    @property
-    def has_length(self) -> bool:
-        return any(field in self.fields or field in self.paths for field in LENGTH_HOLDERS)
-
-
-def _find_chosen(
-    spelled: dict[str, str], chosen: Mapping[str, str]
-) -> tuple[dict[str, str], dict[str, list[str]], list[str]]:
-    """Of the names that the user gave: those that are columns, those that lead into one, and those that are missing."""
-    fields, paths, missing = {}, {}, []
-    for field, wanted in chosen.items():
-        alike = [name for name, key in spelled.items() if key == plain(wanted)]
-        if alike:
-            fields[field] = wanted if wanted in alike else alike[0]
-        elif wanted.split(".")[0] in spelled:
-            paths[field] = wanted.split(".")
-        else:
-            missing.append(wanted)
-    return fields, paths, missing
+    has_prompt: bool
+    has_length: bool
 
 
 def map_columns(names: Iterable[str], chosen: Mapping[str, str]) -> ColumnMap:
     """Give each field its column: the one that the user chose, or else the one with the best known name."""
-    return _map_columns(tuple(names), tuple(chosen.items()))
+    return _map_columns(tuple(names), tuple(chosen.items()) if chosen else ())
 
 
 @functools.lru_cache(256)
 def _map_columns(names: tuple[str, ...], choices: tuple[tuple[str, str], ...]) -> ColumnMap:
     spelled, chosen = {name: plain(str(name)) for name in names}, dict(choices)
-    fields, paths, missing = _find_chosen(spelled, chosen)
-    taken = {*fields.values(), *(path[0] for path in paths.values())}
+    fields, missing = {}, []
+    for field, wanted in choices:
+        if wanted == NO_COLUMN:
+            continue
+        alike = [name for name, key in spelled.items() if key == plain(wanted)]
+        if alike or wanted.split(".")[0] in spelled:
+            fields[field] = alike[0] if alike and wanted not in alike else wanted
+        else:
+            missing.append(wanted)
+    nested = tuple(name for name in fields.values() if name not in spelled)
+    taken = {*fields.values(), *(name.split(".")[0] for name in nested)}
     meanings = [(*_MEANINGS[key], name) for name, key in spelled.items() if key in _MEANINGS and name not in taken]
     count_source = chosen.get("output_tokens")
     for field, rank, alias, name in sorted(meanings, key=lambda meaning: (meaning[1], meaning[2] != meaning[3])):
@@ -154,41 +138,16 @@ def _map_columns(names: tuple[str, ...], choices: tuple[tuple[str, str], ...]) -
     # A column that lost to a better one must not come back as an extra under a field's own name.
     extras = (name for name, key in spelled.items() if name not in taken and not _INDEX.fullmatch(key))
     kept = tuple(name for name in extras if name not in NAMES or name in _ALSO_KEPT)
-    speaker = next((name for name, key in spelled.items() if key in _SPEAKERS), None)
+    speaker = next((name for name, key in spelled.items() if key in SPEAKERS), None)
     # A column named `prompt` holds one whatever the row's role. One named `text` is anybody's.
-    if any(_USERS_TEXT.search(spelled[fields[field]]) for field in PROMPT_HOLDERS if field in fields):
+    holders = [fields[field] for field in PROMPT_HOLDERS if field in fields]
+    if any(_USERS_TEXT.search(spelled.get(name, "")) for name in holders):
         speaker = None
-    is_nested = paths or missing or speaker or _NESTING & fields.keys() or _SHAPED & spelled.keys()
-    is_flat = "prompt" in fields and not is_nested
-    return ColumnMap(fields, paths, kept, tuple(missing), chosen, count_source, speaker, is_flat)
-
-
-def check_header(file: str, names: list[str], chosen: Mapping[str, str], need_lengths: bool) -> None:
-    """Refuse a table whose columns cannot give what is needed, before any row is read."""
-    found, columns = map_columns(names, chosen), f"Its columns are: {listed(names)}."
-    if found.missing:
-        raise UnusableFile(f"{file} has no column named {found.missing[0]!r}. {columns}")
-    if "spans" in names or any(name.startswith("attributes") for name in names):  # a tracing tool's table
-        return
-    if need_lengths and plain(found.speaker or "") == "role" and not found.has_length:
-        raise UnusableFile(f"{file} has {UNKNOWN_LAYOUT}: {ONE_MESSAGE}.")
-    if not found.has_prompt:
-        raise UnusableFile(
-            f"{file} has no prompts, and outlen predicts from their text. {columns} If one of them holds "
-            "the prompts, name it with --prompt-column. If that line is data, add a header row"
-            + ("." if need_lengths else ", or pass --format text for one prompt a line.")
-        )
-    if need_lengths and not found.has_length and found.fields.keys().isdisjoint(("messages", "request")):
-        raise UnusableFile(
-            f"{file} has no token counts and no answers under names that outlen knows. {columns} Name the counts with "
-            "--tokens-column or the answers with --column answer=NAME. To get answers for prompts, use "
-            "`outlen collect-traces --prompts`."
-        )
-    for field in ("prompt", "output_tokens"):
-        name = found.fields.get(field)
-        alike = [other for other in names if name and plain(other) == plain(name)]
-        if len(alike) > 1 and (field not in chosen or alike.count(name or "") > 1):
-            raise OutlenError(f"{file} has {len(alike)} columns named {name!r}. Rename all but the right one.")
+    is_shaped = nested or missing or speaker or _NESTING & fields.keys() or _SHAPED & spelled.keys()
+    is_flat, has_length = "prompt" in fields and not is_shaped, not fields.keys().isdisjoint(LENGTH_HOLDERS)
+    return ColumnMap(
+        fields, nested, kept, tuple(missing), chosen, count_source, speaker, is_flat, bool(holders), has_length
+    )
 
 
 def listed(names: Iterable[str]) -> str:

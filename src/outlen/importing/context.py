@@ -31,11 +31,11 @@ class ReadOptions:
         period(self.since, self.until)
         for name in self.columns:
             if name not in NAMES:
-                raise UsageError(f"--column: {name!r} is not a field. The fields are {', '.join(NAMES)}.")
+                raise UsageError(f"In --column, {name!r} is not a field. Use one of {', '.join(NAMES)}.")
         if self.decimal not in (None, ".", ","):
-            raise UsageError(f"--decimal is '.' or ',', not {self.decimal!r}.")
+            raise UsageError(f"{self.decimal!r} is not a decimal mark. Give --decimal '.' or ','.")
         if self.format not in (None, "csv", "tsv", "json", "jsonl", "parquet", "text"):
-            raise UsageError(f"--format is csv, tsv, json, jsonl, parquet or text, not {self.format!r}.")
+            raise UsageError(f"{self.format!r} is not a format. Give --format csv, tsv, json, jsonl, parquet or text.")
         try:
             "a".encode(self.encoding or "utf-8")
         except (LookupError, ValueError):
@@ -50,19 +50,20 @@ class Problem:
     """One reason why rows or values of a file were left out, and the first places where it applied."""
 
     file: str
-    reason: str
+    reason: str  # the cause, and after a full stop what to do
     unit: str  # line, or for a file without lines, item or row
     example: str | None
     count: int = 0
     places: list[int] = field(default_factory=list)
 
     def describe(self, action: str) -> str:
+        """The places, what was done, the cause with its example, and the advice."""
         places = ", ".join(map(str, self.places)) + (", ..." if len(self.places) == _PLACES < self.count else "")
         unit = f"{self.unit}s" if len(self.places) > 1 else self.unit
-        example = ""
+        cause, stop, advice = self.reason.partition(". ")
         if self.example:
-            example = f" (first: {self.example})" if self.count > 1 else f" ({self.example})"
-        return f"{self.file}, {unit} {places}: {action}: {self.reason}{example}."
+            cause += f" (first: {self.example})" if self.count > 1 else f" ({self.example})"
+        return f"{self.file}, {unit} {places}: {action}: {cause}{stop}{advice}."
 
 
 Problems = dict[tuple[str, str], Problem]
@@ -133,8 +134,8 @@ class RowSource:
         self.unit = unit  # what a place in it counts
         self.locale = Locale(options.decimal or ".")
         self.text_answers = 0  # how many more of the answers so far are texts than bare numbers
-        # Most columns have few distinct cells, so each is parsed once: field -> text -> value.
-        self.parsed: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+        # Most columns have few distinct cells, so each is parsed once: field -> cell -> value.
+        self.parsed: defaultdict[str, dict[str | int, Any]] = defaultdict(dict)
 
     def note(self, text: str) -> None:
         self.report.note(f"{self.name}: {text}")

@@ -1,13 +1,9 @@
 """Telling whether a row that is being imported is new, a repeat of a stored one, or a correction of it."""
 
-import hashlib
 import operator
-import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -36,16 +32,7 @@ class Log(NamedTuple):
     content: str = ""
 
 
-def identify(path: Path) -> Log:
-    if not path.is_file():
-        return Log()
-    with path.open("rb") as file:
-        content = hashlib.file_digest(file, "sha256")
-    return Log(hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:10], content.hexdigest()[:10])
-
-
-@dataclass(slots=True, eq=False)
-class HashedRow:
+class HashedRow(msgspec.Struct, eq=False, gc=False):
     """A trace, reduced to the hashes that matching needs. They live only as long as this process."""
 
     log: Log
@@ -71,9 +58,9 @@ def hash_row(trace: Trace, log: Log, place: int) -> HashedRow:
     """Hash a masked trace in each of the ways by which it may be known again."""
     is_counted = trace.id and trace.count_source in ("estimate", "tokenizer")
     # Other fields tell rows apart only where nothing better does: a later export may have more columns.
-    labels = None if trace.id or trace.time else _labels(notes_and_extra(trace))
+    extra = None if trace.id or trace.time else notes_and_extra(trace)
     stated = _named(trace) if trace.id and trace.time else _stated(trace)
-    first = hash((stated, None if is_counted else trace.output_tokens, labels or None))
+    first = hash((stated, None if is_counted else trace.output_tokens, _labels(extra) if extra else frozenset()))
     later = _later(trace)
     own_id = None if is_counted and _DERIVED_ID.fullmatch(trace.id or "") else trace.id
     return HashedRow(
@@ -96,7 +83,7 @@ def _labels(extra: dict[str, Any]) -> frozenset[tuple[str, str]]:
     return frozenset((name, str(extra[name])) for name in names if extras.is_plain(name, extra[name]))
 
 
-def corrects(new: HashedRow, old: HashedRow) -> bool:
+def _corrects(new: HashedRow, old: HashedRow) -> bool:
     """Whether `new` should take the place of `old`, the stored row of the same request."""
     if old.is_fixed or (new.is_estimate and not old.is_estimate):
         return False
@@ -108,101 +95,76 @@ def corrects(new: HashedRow, old: HashedRow) -> bool:
     return new.outcome != old.outcome
 
 
-Key = Callable[[HashedRow], int | None]
+Key = Callable[[HashedRow], Hashable]
 Pairs = dict[HashedRow, HashedRow]  # a stored row -> the incoming one
+_fingerprint: Key = operator.attrgetter("fingerprint")
 
 
-def _by_log(row: HashedRow) -> int | None:
-    return hash((row.log.path, row.fingerprint)) if row.log.path else None
-
-
-def _by_place(row: HashedRow) -> int | None:
-    return hash((row.log, row.place)) if row.log.content else None
-
-
-def _by_place_in_copy(row: HashedRow) -> int | None:
-    return hash((row.log.content, row.place)) if row.log.content else None
-
-
-def _by_request_in_log(row: HashedRow) -> int | None:
-    return hash((row.log.path, row.request)) if row.log.path else None
-
-
-def _by_id(row: HashedRow) -> int | None:
-    return row.request if row.has_unique_id else None
-
-
-_by_fingerprint = operator.attrgetter("fingerprint")
-_by_first_fingerprint = operator.attrgetter("first_fingerprint")
-
-
-class StoredRows:
-    """The rows at an import's destination."""
+class Destination:
+    """The rows that an import's destination has, and what the import does to them."""
 
     def __init__(self, rows: Iterable[HashedRow]) -> None:
-        self._rows = list(rows)
-        self._sizes = Counter(row.log for row in self._rows)
-        self._indexes: dict[Key, defaultdict[Hashable, list[HashedRow]]] = {}
-        self._replaced: set[HashedRow] = set()
+        # Two rows can be the same one only if they share their request, or come from logs with the same bytes.
+        self._by_request: defaultdict[int, list[HashedRow]] = defaultdict(list)
+        self._by_content: defaultdict[str, list[HashedRow]] = defaultdict(list)
+        self._sizes: Counter[Log] = Counter()
+        self.replaced: set[HashedRow] = set()
+        for row in rows:
+            self._index(row)
 
-    def add(self, row: HashedRow, replaces: HashedRow | None) -> None:
-        self._rows.append(row)
-        for key, index in self._indexes.items():
-            index[key(row)].append(row)
-        if replaces:
-            self._replaced.add(replaces)
+    def _index(self, row: HashedRow) -> None:
+        self._by_request[row.request].append(row)
+        self._by_content[row.log.content].append(row)
+        self._sizes[row.log] += 1
 
-    def match(self, rows: list[HashedRow], wanted: list[HashedRow]) -> Pairs:
-        """Pair one file's rows with stored ones, one to one, so that twins stay twins.
+    def add(self, rows: list[HashedRow], wanted: list[HashedRow]) -> set[HashedRow]:
+        """Take one file's rows, and return those to write: the new ones and the corrections.
 
-        `wanted` are those of `rows` that pass the user's filters. The others only keep their own stored rows from
-        being taken for those of another.
+        `wanted` are those that pass the user's filters. The others only keep their own stored rows from being taken
+        for those of another.
         """
+        matches, added = {new: old for old, new in self._match(rows, wanted).items()}, set()
+        for row in wanted:
+            old = matches.get(row)
+            if old and not _corrects(row, old):
+                old.is_fixed = True
+                continue
+            if old:
+                self.replaced.add(old)
+            row.is_fixed = True  # files that are given together do not correct each other
+            added.add(row)
+            self._index(row)
+        return added
+
+    def _match(self, rows: list[HashedRow], wanted: list[HashedRow]) -> Pairs:
+        """Pair one file's rows with stored ones, one to one, so that twins stay twins. Surer ways come first."""
+        log, requests = rows[0].log, dict.fromkeys(row.request for row in rows)
+        alike = [old for request in requests for old in self._by_request.get(request, ())]
+        copies = self._by_content[log.content] if log.content else []
+        earlier = [old for old in alike if log.path and old.log.path == log.path]
         pairs: Pairs = {}
-        if not self._rows:
-            return pairs
-        for key in (_by_log, _by_place):
-            pairs |= self._pair(rows, pairs, key)
+
+        def pair(stored: list[HashedRow], incoming: list[HashedRow], key: Key, new_key: Key | None = None) -> Pairs:
+            """Further pairs, among the rows that are in none yet and have the same key."""
+            free, paired, key_of = defaultdict(list), set(pairs.values()), new_key or key
+            for old in reversed(stored):
+                if old not in pairs and old not in self.replaced:
+                    free[key(old)].append(old)
+            return {twins.pop(): new for new in incoming if new not in paired and (twins := free.get(key_of(new)))}
+
+        pairs |= pair(earlier, rows, _fingerprint)
+        pairs |= pair([old for old in copies if old.log == log], rows, lambda row: row.place)
 
         # A daily export reuses its name, and its "Hello" is not yesterday's. So a row with no id and no time is
         # corrected only by a file that still has most of the rows that came with it.
-        edited = self._pair(rows, pairs, _by_request_in_log)
+        edited = pair(earlier, rows, lambda row: row.request)
         found = Counter(old.log for old in (*pairs, *edited))
         pairs |= {
             old: new for old, new in edited.items() if not old.is_anonymous or 2 * found[old.log] > self._sizes[old.log]
         }
 
-        pairs |= self._pair(rows, pairs, _by_place_in_copy)
-        pairs |= self._pair(wanted, pairs, _by_fingerprint)
-        pairs |= self._pair(wanted, pairs, _by_fingerprint, _by_first_fingerprint)
-        # Files that are given together do not correct each other.
-        by_id = self._pair(wanted, pairs, _by_id)
-        return pairs | {old: new for old, new in by_id.items() if not old.is_fixed}
-
-    def _pair(self, rows: list[HashedRow], pairs: Pairs, key: Key, incoming_key: Key | None = None) -> Pairs:
-        """Further pairs, among the rows that are in none yet and have the same key. None matches nothing."""
-        paired = set(pairs.values())
-        unpaired = [row for row in rows if row not in paired]
-        if not unpaired:
-            return {}
-        index, key_of = self._index(key), incoming_key or key
-        candidates: dict[Hashable, Iterator[HashedRow]] = {}
-        more = {}
-        for row in unpaired:
-            value = key_of(row)
-            if value is None or value not in index:
-                continue
-            if value not in candidates:
-                candidates[value] = iter(index[value])
-            for old in candidates[value]:
-                if old not in pairs and old not in self._replaced:
-                    more[old] = row
-                    break
-        return more
-
-    def _index(self, key: Key) -> dict[Hashable, list[HashedRow]]:
-        if key not in self._indexes:
-            index = self._indexes[key] = defaultdict(list)
-            for row in self._rows:
-                index[key(row)].append(row)
-        return self._indexes[key]
+        pairs |= pair(copies, rows, lambda row: row.place)
+        pairs |= pair(alike, wanted, _fingerprint)
+        pairs |= pair(alike, wanted, _fingerprint, lambda row: row.first_fingerprint)
+        named = [old for old in alike if old.has_unique_id and not old.is_fixed]
+        return pairs | pair(named, wanted, lambda row: row.request)

@@ -6,6 +6,7 @@ from typing import Any, TypedDict, cast
 
 from outlen.errors import OutlenError
 from outlen.protocols.requests.shape import Tool
+from outlen.protocols.values import without_none
 
 Message = dict[str, Any]
 """In OpenAI's spelling."""
@@ -58,10 +59,18 @@ class LoggedExchange(TypedDict, total=False):
 
 NO_PROMPT = "no prompt"
 UNKNOWN_LAYOUT = "an unknown layout"
+ONE_MESSAGE = (
+    f"{UNKNOWN_LAYOUT}: each row is one message, so none has both a prompt and its answer. Write each conversation as "
+    'one row, such as {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
+)
+CUT_OFF = "cut off, as by a crash"
 
 
 class BadRow(Exception):
-    """A row that cannot be used. It is reported, and reading goes on. The reason must not quote a prompt."""
+    """A row that cannot be used. It is reported, and reading goes on.
+
+    The reason is the cause and, after a full stop, what to do. It must not quote a prompt.
+    """
 
     def __init__(self, reason: str, example: str | None = None) -> None:
         super().__init__(reason)
@@ -72,10 +81,6 @@ class UnusableFile(OutlenError):
     """A file with nothing to read. It is an error only if no other file has anything either."""
 
 
-def without_none(**members: Any) -> dict[str, Any]:
-    return {name: value for name, value in members.items() if value is not None}
-
-
 def known(**fields: Any) -> LoggedExchange:
     """A part of an exchange, with those of the fields that are not None."""
-    return cast(LoggedExchange, {name: value for name, value in fields.items() if value is not None})
+    return cast(LoggedExchange, without_none(**fields))

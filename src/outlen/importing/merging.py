@@ -2,13 +2,15 @@
 
 import csv
 import functools
+import hashlib
 import itertools
+import os
 import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
@@ -16,11 +18,11 @@ import msgspec
 
 from outlen.common.display import plural
 from outlen.common.home import check_name, private_dir
-from outlen.common.jsontext import dumps
+from outlen.common.jsontext import dumps, loads
 from outlen.errors import OutlenError, UsageError
 from outlen.importing import columns
 from outlen.importing.context import Problem
-from outlen.importing.corrections import HashedRow, Log, StoredRows, content_hash, corrects, hash_row, identify
+from outlen.importing.corrections import Destination, HashedRow, Log, content_hash, hash_row
 from outlen.importing.exchange import UnusableFile
 from outlen.importing.files import spreadsheet
 from outlen.importing.logs import extras
@@ -28,14 +30,13 @@ from outlen.importing.read import IMPORT_REF, Paths, ReadOptions, ReadReport, li
 from outlen.importing.select import matching
 from outlen.traces import store
 from outlen.traces.masking import mask_trace
-from outlen.traces.record import Trace, notes_and_extra
-from outlen.traces.repeats import REACH, Repeats, read_lines, write_lines
-from outlen.traces.store import GENERAL
+from outlen.traces.record import Trace, from_dict, notes_and_extra, parse_where
+from outlen.traces.repeats import LONG, REACH, Repeats
+from outlen.traces.store import GENERAL, read_lines, write_lines
 
 _BATCH = REACH  # bytes appended at once. A prune may come between two batches, so none refers to another's texts.
 _REDACTED = ":redacted"
 _REF = re.compile(r"([0-9a-f]*):([0-9a-f]*):([0-9]{1,18})")  # the log's two hashes, and the row's place in it
-_decode = msgspec.json.Decoder(Trace).decode  # for the traces that wait in a temporary file
 _log = functools.lru_cache(256)(Log)  # so that the rows of a log share one
 
 
@@ -57,25 +58,14 @@ class Imported:
     messages: list[str]  # all of the above that the user should be told, in words
 
 
-@dataclass
-class _Changes:
-    new: set[HashedRow] = field(default_factory=set)  # to be written
-    old: list[HashedRow] = field(default_factory=list)  # to be removed
-    duplicates: int = 0
-
-
 def _check_target(target: Path) -> None:
-    suffix = target.suffix.lower()
-    if (
-        suffix in (".gz", ".parquet", ".tsv", ".xlsx")
-        or str(target) == "-"
-        or (target.exists() and not target.is_file())
-    ):
+    is_special = str(target) == "-" or (target.exists() and not target.is_file())
+    if is_special or target.suffix.lower() in (".gz", ".parquet", ".tsv", ".xlsx"):
         raise UsageError(f"--out {target} is not a file that outlen can add to. Name a .jsonl or .csv file.")
     if target.exists():
         with target.open("rb") as file:
             start = file.read(len(spreadsheet.HEADER))
-        is_ours = start == spreadsheet.HEADER if suffix == ".csv" else start.startswith(b'{"')
+        is_ours = start == spreadsheet.HEADER if _is_csv(target) else start.startswith(b'{"')
         if start and not is_ours:
             raise OutlenError(f"{target} exists and is not a trace file that outlen can add to. Choose another --out.")
 
@@ -105,6 +95,7 @@ def import_traces(
     """
     if domain is not None:
         check_name(domain, "domain")
+    parse_where(where)
     files = list_files(paths)
     target = out or store.import_file(domain or GENERAL)
     if out:
@@ -114,15 +105,12 @@ def import_traces(
         if not redact and _has_redacted_rows(target):
             redact = True  # or else a forgotten flag would bring back what was masked
             report.note(f"{target} was imported with --redact before, so personal details were masked again.")
-        existing = [file for file in ([out] if out else store.domain_files(domain or GENERAL)) if file.exists()]
-        stored = StoredRows(row for file in existing for row in _stored_rows(file, file == target, redact))
-        rows, wanted = _stage(files, where, options, redact, report, staged)
-        changes = _compare(rows, wanted, stored)
-        staged.seek(0)
-        new = ((row, _decode(line)) for row, line in zip(wanted, staged, strict=True) if row in changes.new)
-        batches = _batches(_labelled(new, domain, redact, report), target)
-        if changes.old:
-            _replace(target, changes.old, batches)
+        wanted = _stage(files, domain, where, options or ReadOptions(), redact, report, staged)
+        existing = [out] if out else store.domain_files(domain or GENERAL)
+        new, old = _compare(staged, wanted, [file for file in existing if file.exists()], target, redact)
+        batches = _batches(itertools.compress(_rewound(staged), new), target)
+        if old:
+            _replace(target, old, batches)
         else:
             _append(target, batches)
     if report.withheld:
@@ -132,9 +120,9 @@ def import_traces(
         )
     return Imported(
         file=target,
-        added=len(changes.new) - len(changes.old),
-        replaced=len(changes.old),
-        duplicates=changes.duplicates,
+        added=sum(new) - len(old),
+        replaced=len(old),
+        duplicates=sum(map(sum, wanted)) - sum(new),
         read=report.read,
         skipped=report.skipped,
         estimated=report.counted["estimate"],
@@ -146,21 +134,82 @@ def import_traces(
     )
 
 
-def _labelled(
-    traces: Iterable[tuple[HashedRow, Trace]], domain: str | None, redact: bool, report: ReadReport
-) -> Iterator[Trace]:
-    """The traces with their domain, their origin and the place that they came from."""
-    moved, mark = 0, _REDACTED if redact else ""
-    for row, trace in traces:
-        label = trace.domain if domain in (None, GENERAL) else domain
-        moved += trace.domain not in (None, label)
-        extra = (trace.extra or {}) | {IMPORT_REF: f"{row.log.path}:{row.log.content}:{row.place}{mark}"}
-        yield msgspec.structs.replace(trace, domain=label, origin=trace.origin or "import", extra=extra)
+def _stage(
+    files: list[Path],
+    domain: str | None,
+    where: Sequence[str],
+    options: ReadOptions,
+    redact: bool,
+    report: ReadReport,
+    staged: IO[bytes],
+) -> list[list[bool]]:
+    """Write every trace to `staged` as it would be stored. Return for each file whether each passes the filters."""
+    wanted: list[list[bool]] = []
+    label, mark = None if domain == GENERAL else domain, _REDACTED if redact else ""
+
+    def incoming() -> Iterator[Trace]:
+        current, log = None, ""
+        for source, place, trace in located_traces(files, options, report):
+            if source is not current:
+                current, log = source, ":".join(_identify(Path(source.name)))
+                wanted.append([])
+            labelled = msgspec.structs.replace(trace, domain=label or trace.domain, origin=trace.origin or "import")
+            row = store.to_row(mask_trace(labelled, redact))
+            row[IMPORT_REF] = f"{log}:{place}{mark}"
+            staged.write(dumps(row) + b"\n")
+            wanted[-1].append(False)
+            yield trace  # filters see it as the log has it
+
+    moved = 0
+    for trace in matching(incoming(), None, where, report, options):
+        wanted[-1][-1] = True
+        if label and trace.domain not in (None, label):
+            moved += 1
     if moved:
         report.note(
             f"{plural(moved, 'trace')} of other domains went into '{domain}'. "
             f"To take only those already marked so, use --where domain={domain}."
         )
+    return wanted
+
+
+def _identify(path: Path) -> Log:
+    if not path.is_file():
+        return Log()
+    with path.open("rb") as file:
+        content = hashlib.file_digest(file, "sha256")
+    return Log(hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:10], content.hexdigest()[:10])
+
+
+def _rewound(file: IO[bytes]) -> IO[bytes]:
+    file.seek(0)
+    return file
+
+
+def _compare(
+    staged: IO[bytes], wanted: list[list[bool]], existing: list[Path], target: Path, redact: bool
+) -> tuple[list[bool], set[HashedRow]]:
+    """Whether each staged line is to be written, and the stored rows that some of those replace."""
+    passed = list(itertools.chain.from_iterable(wanted))
+    if not existing and len(wanted) == 1:
+        return passed, set()
+    if target in existing and _has_lines(target, itertools.compress(_rewound(staged), passed)):
+        return [], set()
+    destination = Destination(row for file in existing for row in _stored_rows(file, file == target, redact))
+    incoming = (hash_row(*_without_ref(from_dict(loads(line)))) for line in _rewound(staged))
+    new = []
+    for flags in wanted:
+        rows = list(itertools.islice(incoming, len(flags)))
+        added = destination.add(rows, list(itertools.compress(rows, flags)))
+        new += [row in added for row in rows]
+    return new, destination.replaced
+
+
+def _has_lines(file: Path, lines: Iterable[bytes]) -> bool:
+    """Whether a file has all these lines already, as after the same import. That is quicker than comparing rows."""
+    with file.open("rb") as stored:
+        hashes = set(map(hash, stored))
+    return all(hash(line) in hashes for line in lines)
 
 
 def _is_csv(target: Path) -> bool:
@@ -175,17 +224,19 @@ def _has_redacted_rows(target: Path) -> bool:
         return any(mark in line and name in line for line in lines)
 
 
+def _without_ref(trace: Trace) -> tuple[Trace, Log, int]:
+    """A stored trace, the log that it was imported from, and its place there, which is -1 if unknown."""
+    extra = dict(trace.extra or {})
+    ref = _REF.match(str(extra.pop(IMPORT_REF, "")))
+    trace = msgspec.structs.replace(trace, extra=extra or None)
+    return (trace, _log(ref[1], ref[2]), int(ref[3])) if ref else (trace, Log(), -1)
+
+
 def _read_stored(file: Path) -> Iterator[tuple[int, Trace, Log, int]]:
-    """Each trace with its line, the log that it was imported from, and its place there, which is -1 if unknown."""
+    """Each trace's line, and what `_without_ref` gives for it."""
     with suppress(UnusableFile):
         for _, line, trace in located_traces(file, ReadOptions(keep=[IMPORT_REF])):
-            extra = dict(trace.extra or {})
-            ref = _REF.match(str(extra.pop(IMPORT_REF, "")))
-            trace = msgspec.structs.replace(trace, extra=extra or None)
-            if ref:
-                yield line, trace, _log(ref[1], ref[2]), int(ref[3])
-            else:
-                yield line, trace, Log(), -1
+            yield line, *_without_ref(trace)
 
 
 def _stored_rows(file: Path, is_target: bool, redact: bool) -> Iterator[HashedRow]:
@@ -202,61 +253,15 @@ def _stored_rows(file: Path, is_target: bool, redact: bool) -> Iterator[HashedRo
         yield row
 
 
-def _stage(
-    files: list[Path],
-    where: Sequence[str],
-    options: ReadOptions | None,
-    redact: bool,
-    report: ReadReport,
-    staged: IO[bytes],
-) -> tuple[list[list[HashedRow]], list[HashedRow]]:
-    """Each file's rows, and those of them that pass the filters. The traces of these go to `staged`, masked."""
-    rows: list[list[HashedRow]] = []
-    wanted = []
-    masked = None
-
-    def incoming() -> Iterator[Trace]:
-        nonlocal masked
-        current, log = None, Log()
-        for source, place, trace in located_traces(files, options, report):
-            if source is not current:
-                current, log = source, identify(Path(source.name))
-                rows.append([])
-            masked = mask_trace(trace, redact)
-            rows[-1].append(hash_row(masked, log, place))
-            yield trace  # filters see it as the log has it
-
-    for _ in matching(incoming(), None, where, report, options):
-        wanted.append(rows[-1][-1])
-        staged.write(dumps(masked) + b"\n")
-    return rows, wanted
-
-
-def _compare(files: list[list[HashedRow]], wanted: list[HashedRow], stored: StoredRows) -> _Changes:
-    """Sort the wanted rows into new ones, corrections and duplicates, a file at a time."""
-    changes, passed = _Changes(), set(wanted)
-    for rows in files:
-        chosen = [row for row in rows if row in passed]
-        matches = {new: old for old, new in stored.match(rows, chosen).items()}
-        for row in chosen:
-            old = matches.get(row)
-            if old and not corrects(row, old):
-                changes.duplicates += 1
-                old.is_fixed = True
-                continue
-            changes.new.add(row)
-            if old:
-                changes.old.append(old)
-            row.is_fixed = True
-            stored.add(row, replaces=old)
-    return changes
-
-
-def _batches(traces: Iterable[Trace], target: Path) -> Iterator[bytes]:
-    """The traces in the target's format, in batches of whole records."""
+def _batches(lines: Iterable[bytes], target: Path) -> Iterator[bytes]:
+    """Staged lines in the target's format, in batches of whole records."""
     is_csv, batch, repeats = _is_csv(target), bytearray(), Repeats()
-    for trace in traces:
-        batch += spreadsheet.encode(trace) if is_csv else store.encode(trace, repeats, len(batch))
+    for line in lines:
+        if is_csv:
+            line = spreadsheet.encode(loads(line))
+        elif len(line) > LONG:
+            line = repeats.line(loads(line), len(batch))
+        batch += line
         if len(batch) > _BATCH:
             yield bytes(batch)
             batch, repeats = bytearray(), Repeats()
@@ -271,7 +276,7 @@ def _append(target: Path, batches: Iterable[bytes]) -> None:
             store.append(target.absolute(), batch)
 
 
-def _replace(target: Path, old: list[HashedRow], batches: Iterable[bytes]) -> None:
+def _replace(target: Path, old: set[HashedRow], batches: Iterable[bytes]) -> None:
     """Take out the old rows and add the new ones in one step. Even a line that cannot be read is kept."""
     with store.rewriting(target.resolve()) as (lines, copy):
         starts = _find(target, old)  # only now, since a prune may have moved them
@@ -285,7 +290,7 @@ def _replace(target: Path, old: list[HashedRow], batches: Iterable[bytes]) -> No
         copy.writelines(batches)
 
 
-def _find(target: Path, rows: list[HashedRow]) -> set[int]:
+def _find(target: Path, rows: set[HashedRow]) -> set[int]:
     """The numbers of the lines on which these stored rows start."""
     sought, starts = Counter((row.log, row.place, row.content) for row in rows), set()
     for line, trace, log, place in _read_stored(target):

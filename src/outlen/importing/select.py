@@ -14,13 +14,16 @@ from outlen.common.home import bundled, check_name, domain_dir
 from outlen.common.times import Moment, period
 from outlen.errors import OutlenError, UsageError, needs_extra
 from outlen.importing.context import ReadOptions
-from outlen.importing.read import Data, Paths, ReadReport, iter_traces, list_files
+from outlen.importing.read import Data, ReadReport, iter_traces, list_files
 from outlen.protocols.requests.llm_names import llm_key
 from outlen.protocols.requests.shape import OPTIONS, Count
 from outlen.traces.grouping import request_key
 from outlen.traces.in_memory import Records, paths_or_records
 from outlen.traces.record import FIELDS, Trace, field_value, fields_of_type, parse_where, spell, to_dict
 from outlen.traces.store import GENERAL, collected_domains, domain_files
+
+if TYPE_CHECKING:
+    import pandas
 
 
 def drop_superseded(traces: Iterable[Trace], report: ReadReport) -> Iterator[Trace]:
@@ -72,11 +75,8 @@ class Selection:
     files: list[Path] = field(default_factory=list)
 
 
-def find_files(paths: Paths | None, domain: str | None) -> tuple[list[Path], bool]:
-    """The given files, or else the domain's. The second value says that it is the bundled sample."""
-    domain = check_name(domain or GENERAL, "domain")
-    if files := list_files(paths or ()):
-        return files, False
+def _files_of(domain: str) -> tuple[list[Path], bool]:
+    """A domain's files, and whether they are its bundled sample."""
     known = collected_domains()
     if files := [file for name in (known if domain == GENERAL else [domain]) for file in domain_files(name)]:
         return files, False
@@ -93,89 +93,79 @@ def find_files(paths: Paths | None, domain: str | None) -> tuple[list[Path], boo
     )
 
 
-class _Filter:
-    """Tests traces against a domain, `--where`, `--since` and `--until`, and keeps count of those that fail."""
+LeftOut = list[tuple[str, str]]
+"""For each filter, a sentence on what it left out, and a hint at what would have passed."""
 
-    def __init__(self, domain: str | None, where: Sequence[str], options: ReadOptions) -> None:
-        self._domain = None if domain in (None, GENERAL) else str(domain).casefold()
-        self._where, self._conditions = " ".join(where), parse_where(where)
-        self._start, self._end = period(options.since, options.until)
-        limits = {"--since": options.since, "--until": options.until}
-        self._period = " ".join(f"{flag} {value}" for flag, value in limits.items() if value is not None)
-        self._domains: Counter[str] = Counter()
-        self._values: dict[str, Counter[str]] = {name: Counter() for name in self._conditions}
-        self._unmatched = self._undated = self._outside = 0
-        self._newest = ""
 
-    def passes(self, trace: Trace) -> bool:
-        if self._domain and trace.domain and trace.domain.casefold() != self._domain:
-            self._domains[trace.domain] += 1
-            return False
-        if self._period and not self._is_in_period(trace):
-            return False
-        return not self._conditions or self._meets_conditions(trace)
+def _in_domain(traces: Iterable[Trace], domain: str, left_out: LeftOut) -> Iterator[Trace]:
+    others: Counter[str] = Counter()
+    for trace in traces:
+        if trace.domain and trace.domain.casefold() != domain.casefold():
+            others[trace.domain] += 1
+        else:
+            yield trace
+    if others:
+        sentence = f"Left out {plural(others.total(), 'trace')} of other domains ({_commonest(others)})."
+        left_out.append((sentence, "Name one of those with --domain, or leave --domain out to take all."))
 
-    def _is_in_period(self, trace: Trace) -> bool:
-        arrival = trace.timestamp
-        if arrival is None:
-            self._undated += 1
-            return False
-        if self._start <= arrival < self._end:
-            return True
-        self._outside += 1
-        self._newest = max(self._newest, trace.time or "")
-        return False
 
-    def _meets_conditions(self, trace: Trace) -> bool:
-        found = {name: spell(field_value(trace, name)) for name in self._conditions}
-        if all(found[name] in allowed for name, allowed in self._conditions.items()):
-            return True
-        self._unmatched += 1
+def _in_period(traces: Iterable[Trace], options: ReadOptions, left_out: LeftOut) -> Iterator[Trace]:
+    start, end = period(options.since, options.until)
+    undated, outside, newest = 0, 0, ""
+    for trace in traces:
+        if (arrival := trace.timestamp) is None:
+            undated += 1
+        elif start <= arrival < end:
+            yield trace
+        else:
+            outside, newest = outside + 1, max(newest, trace.time or "")
+    limits = {"--since": options.since, "--until": options.until}
+    flags = " ".join(f"{flag} {value}" for flag, value in limits.items() if value is not None)
+    if outside:
+        sentence = f"Left out {plural(outside, 'trace')} outside {flags}."
+        left_out.append((sentence, f"The newest is from {newest}. Give a longer period."))
+    if undated:
+        sentence = f"Left out {plural(undated, 'trace')} with no time, or one in the future."
+        left_out.append((sentence, f"To use them, leave out {flags}."))
+
+
+def _meeting(traces: Iterable[Trace], where: Sequence[str], left_out: LeftOut) -> Iterator[Trace]:
+    conditions, unmatched = parse_where(where), 0
+    others: dict[str, Counter[str]] = {name: Counter() for name in conditions}
+    for trace in traces:
+        found = {name: spell(field_value(trace, name)) for name in conditions}
+        if all(found[name] in allowed for name, allowed in conditions.items()):
+            yield trace
+            continue
+        unmatched += 1
         for name, value in found.items():
-            if value and name not in ("prompt", "system") and len(self._values[name]) < 1000:
-                self._values[name][value[:60]] += 1
-        return False
-
-    def left_out(self, with_hints: bool) -> list[str]:
-        """Sentences that say what failed. The hints say what would have passed."""
-        lines, domains = [], self._domains
-        if domains:
-            lines.append(f"Left out {plural(domains.total(), 'trace')} of other domains ({_commonest(domains)}).")
-        if self._outside:
-            hint = f" The newest is from {self._newest}." if with_hints else ""
-            lines.append(f"Left out {plural(self._outside, 'trace')} outside {self._period}.{hint}")
-        if self._undated:
-            undated = plural(self._undated, "trace")
-            lines.append(f"Left out {undated} with no time, or one in the future, which {self._period} cannot place.")
-        if self._unmatched:
-            lines.append(f"Left out {plural(self._unmatched, 'trace')} that did not match --where {self._where}.")
-        if with_hints and self._unmatched:
-            for name, values in self._values.items():
-                lines.append(f"Values of {name}: {_commonest(values)}." if values else f"No value of {name} was found.")
-        elif with_hints and domains:
-            lines.append("Name one of those with --domain, or leave --domain out to take all.")
-        return lines
+            if value and name not in ("prompt", "system") and len(others[name]) < 1000:
+                others[name][value[:60]] += 1
+    if unmatched:
+        sentence = f"Left out {plural(unmatched, 'trace')} that did not match --where {' '.join(where)}."
+        hints = [f"Values of {name}: {_commonest(values) or 'none'}." for name, values in others.items()]
+        left_out.append((sentence, f"{' '.join(hints)} Correct --where."))
 
 
 def matching(
-    traces: Iterable[Trace],
-    domain: str | None,
-    where: Sequence[str],
-    report: ReadReport,
-    options: ReadOptions | None = None,
+    traces: Iterable[Trace], domain: str | None, where: Sequence[str], report: ReadReport, options: ReadOptions
 ) -> Iterator[Trace]:
     """Filter a stream. What was left out is noted in `report` at the end, or raised if that was everything."""
-    wanted, is_empty = _Filter(domain, where, options or ReadOptions()), True
-    for trace in filter(wanted.passes, traces):
-        is_empty = False
-        yield trace
-    left_out = wanted.left_out(with_hints=is_empty)
-    if is_empty and left_out:
-        raise OutlenError(" ".join(["No traces are left.", *left_out]))
-    if is_empty:
-        raise OutlenError(" ".join(["There are no traces to read: no rows were found.", *report.details()]))
-    for line in left_out:
-        report.note(line)
+    left_out: LeftOut = []
+    if domain and domain != GENERAL:
+        traces = _in_domain(traces, domain, left_out)
+    if options.since is not None or options.until is not None:
+        traces = _in_period(traces, options, left_out)
+    traces = _meeting(traces, where, left_out) if where else iter(traces)
+    first = next(traces, None)
+    if first is None and left_out:
+        raise OutlenError(" ".join(["No traces are left.", *map(" ".join, left_out)]))
+    if first is None:
+        raise OutlenError(" ".join([*report.details(), "In this data no rows were found. Give a file of traces."]))
+    yield first
+    yield from traces
+    for sentence, _ in left_out:
+        report.note(sentence)
 
 
 def _commonest(values: Counter[str]) -> str:
@@ -189,35 +179,23 @@ def stream_traces(
     # Nothing is stored here, so any column can be asked about. Wrong usage is reported before a file is looked for.
     options = options or ReadOptions()
     options = replace(options, keep=(*options.keep, *parse_where(where)))
-    data = paths_or_records(paths)
-    if isinstance(data, Records):
-        traces = matching(iter_traces(data, options, report), domain, where, report, options)
-        return [], False, drop_superseded(traces, report)
-    given = list_files(data)
-    files, is_sample = find_files(given, domain)
-    if is_sample:
-        report.note(f"No traces have been collected for '{domain}', so this uses the bundled sample.")
-
-    # A file in a domain's folder belongs to that domain, whatever its rows say.
-    traces = matching(iter_traces(files, options, report), domain if given else None, where, report, options)
+    data: Data = paths_or_records(paths)
+    files, is_sample = [] if isinstance(data, Records) else list_files(data), False
+    if not isinstance(data, Records):
+        name = check_name(domain or GENERAL, "domain")
+        if not files:
+            files, is_sample = _files_of(name)
+            domain = None  # a file in a domain's folder belongs to that domain, whatever its rows say
+        if is_sample:
+            report.note(f"No traces have been collected for '{name}', so this uses the bundled sample.")
+    traces = matching(iter_traces(files or data, options, report), domain, where, report, options)
     return files, is_sample, drop_superseded(traces, report)
 
 
 def select_traces(
-    paths: Data | None,
-    domain: str | None = None,
-    where: Sequence[str] = (),
-    options: ReadOptions | None = None,
-    *,
-    since: Moment | None = None,
-    until: Moment | None = None,
+    paths: Data | None, domain: str | None = None, where: Sequence[str] = (), options: ReadOptions | None = None
 ) -> Selection:
-    """From files, a DataFrame or records. With none, the traces collected for `domain`, or else its bundled sample.
-
-    `general` takes all. `since` and `until` stand in for those of `options`.
-    """
-    limits: dict[str, Any] = {name: value for name, value in (("since", since), ("until", until)) if value is not None}
-    options = replace(options or ReadOptions(), **limits)
+    """From files, a DataFrame or records. With none, the traces collected for `domain`, or else its bundled sample."""
     report = ReadReport()
     files, is_sample, traces = stream_traces(paths, domain, where, options, report)
     return Selection(list(traces), report.lines(), is_sample, files)
@@ -226,29 +204,17 @@ def select_traces(
 def files_to_prune(paths: list[Path], domain: str | None) -> list[Path]:
     """The given files, or one domain's, or every domain's. Never a bundled sample."""
     if paths and domain:
-        raise UsageError("Give files or --domain, not both.")
+        raise UsageError("Files and --domain both say what to prune. Give only one of them.")
     if paths:
         return list_files(paths)
     known = collected_domains()
     if domain and not domain_dir(domain).is_dir():
-        raise OutlenError(f"There is no domain '{domain}'. Domains with traces: {', '.join(known) or 'none'}.")
+        raise OutlenError(f"There is no domain '{domain}'. Name one that has traces: {', '.join(known) or 'none has'}.")
     return [file for name in ([domain] if domain else known) for file in domain_files(name)]
 
 
-if TYPE_CHECKING:
-    import pandas
-
-
-def choose(
-    data: Data | None,
-    domain: str | None,
-    where: Sequence[str],
-    options: ReadOptions | None = None,
-    *,
-    since: Moment | None = None,
-    until: Moment | None = None,
-) -> Selection:
-    """`select_traces` for the Python API, which first refuses the arguments that are surely mistakes."""
+def choose(data: Data | None, domain: str | None, where: Sequence[str], **options: Any) -> Selection:
+    """`select_traces` for the Python API, which refuses sure mistakes. `options` are the fields of `ReadOptions`."""
     # A filter or a glob that matched nothing must not quietly turn into the collected traces.
     if isinstance(data, list | tuple) and not data:
         raise UsageError("The list of files or records is empty. To use a domain's traces, leave it out.")
@@ -256,7 +222,7 @@ def choose(
     first = next(iter(column), None)
     if isinstance(first, str) and not os.path.exists(first):
         raise UsageError("This is one column. Give the whole DataFrame, with `prompt` and `output_tokens`.")
-    return select_traces(data, domain, [where] if isinstance(where, str) else where, options, since=since, until=until)
+    return select_traces(data, domain, [where] if isinstance(where, str) else where, ReadOptions(**options))
 
 
 def read_traces(
@@ -300,10 +266,8 @@ def read_traces(
     """
     with needs_extra("train"):
         import pandas
-    options = ReadOptions(
-        columns or {}, tokenizer=tokenizer, encoding=encoding, decimal=decimal, format=format, keep=keep
-    )
-    selection = choose(data, domain, where, options, since=since, until=until)
+    reading = {"tokenizer": tokenizer, "encoding": encoding, "decimal": decimal, "format": format, "keep": keep}
+    selection = choose(data, domain, where, since=since, until=until, columns=columns or {}, **reading)
     if selection.notes:
         warnings.warn("\n".join(selection.notes), stacklevel=2)
     frame = pandas.DataFrame([to_dict(trace) for trace in selection.traces])

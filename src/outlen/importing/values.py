@@ -97,7 +97,7 @@ def moment(value: Any, locale: Locale) -> datetime:
     numeric = _DATE.match(text)
     order = numeric and (numeric[2] == "." or locale.day_first)
     if numeric and order is None and int(numeric[1]) != int(numeric[3]) and day_first([text]) is None:
-        raise ValueError("could have the day or the month first; write it as YYYY-MM-DD")
+        raise ValueError("could have the day or the month first. Write it as YYYY-MM-DD")
     try:
         if _PLAIN.fullmatch(text) and not (len(text) == 8 and text.isdigit()):
             amount = number(text, locale.decimal or ".")

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
-
 from outlen.evaluation.metrics import tau_or_none
 from outlen.model.adapting.learner import Learner
 from outlen.model.adapting.ridge import MAX_EXAMPLES
-from outlen.traces.record import NOT_STORED, Trace, from_dict
-from outlen.traces.repeats import read_lines
+from outlen.traces.record import NOT_STORED, Trace
+from outlen.traces.store import traces_in
 
 _TAIL_BYTES = 32 * 2**20
 
@@ -55,9 +53,4 @@ def _newest(file: Path) -> Iterator[Trace]:
     with file.open("rb") as lines:
         lines.seek(max(file.stat().st_size - _TAIL_BYTES, 0))
         last = deque(lines, MAX_EXAMPLES)
-    for line in read_lines(last):
-        try:
-            trace = from_dict(line.row or {})
-        except msgspec.ValidationError:
-            continue
-        yield trace
+    return traces_in(last)

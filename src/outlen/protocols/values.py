@@ -31,3 +31,8 @@ def first(mapping: JsonObject, *names: str) -> Any:
         if (value := mapping.get(name)) is not None and value != "":
             return value
     return None
+
+
+def without_none(**members: Any) -> JsonObject:
+    """An object with those of the members that are not None."""
+    return {name: value for name, value in members.items() if value is not None}

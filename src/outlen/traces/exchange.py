@@ -10,7 +10,7 @@ from outlen.protocols.replies.parser import Reply
 from outlen.protocols.requests.llm_names import llm_key
 from outlen.protocols.requests.routes import Protocol, is_streamed, read_request
 from outlen.protocols.requests.shape import Request, shape_of
-from outlen.traces.record import Trace
+from outlen.traces.record import THINKING_ASKED, Trace
 
 
 def make_trace(
@@ -42,7 +42,7 @@ def make_trace(
     if reply.model and llm_key(reply.model) != llm_key(asked["model"] or ""):
         asked["model_asked"] = asked["model"] or ""
     if reply.thinking or asked["thinking"]:
-        asked["thinking_asked"] = {True: "on", False: "off", None: "default"}[asked["thinking"]]
+        asked["thinking_asked"] = THINKING_ASKED[asked["thinking"]]
     values = {
         **asked,
         "id": uuid.uuid4().hex,

@@ -5,6 +5,7 @@ also keeps each step short: a pattern holds the interpreter until it is through,
 """
 
 import hashlib
+import operator
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -138,21 +139,20 @@ _Rule = tuple[re.Pattern[str], Callable[[re.Match[str]], bool]]
 _RULES: dict[str, _Rule] = {  # by the word that the pattern starts with, in lower case
     "-----begin ": (_PRIVATE_KEY, bool),
     "://": (_URL_PASSWORD, _is_filled_in),
-    "curl ": (_CURL_PASSWORD, _is_filled_in),
+    "curl": (_CURL_PASSWORD, _is_filled_in),
     "eyj": (_JWT, bool),
-    **dict.fromkeys(("hooks.slack", "/api/webhooks"), (_WEBHOOK, bool)),
+    **dict.fromkeys(("hooks.slack.com/", "/api/webhooks"), (_WEBHOOK, bool)),
     **dict.fromkeys(map(str.lower, _VENDOR_PREFIXES), (_VENDOR_KEY, _is_vendor_key)),
-    **dict.fromkeys(("bearer ", "authorization"), (_AUTHORIZATION, _is_credential)),
+    **dict.fromkeys(("bearer", "authorization"), (_AUTHORIZATION, _is_credential)),
     **dict.fromkeys(("pass", "pwd", "secret", "token", "key"), (_LABELLED, _is_labelled_secret)),
 }
-_PROSE_WORDS = tuple(word for word in _RULES if "_" not in word and "-" not in word)
 _SHORTEST = len("://:a@")  # of the texts that any pattern matches
-
-
-def _words_in(lowered: str) -> list[str]:
-    """The first words of the patterns that are worth trying. Most texts have none."""
-    words = _RULES if "_" in lowered or "-" in lowered else _PROSE_WORDS
-    return [word for word in words if word in lowered]
+_RAREST_FIRST = "_/-9zjxkpbcs"
+# Each word under its rarest character. A search for one character is much quicker, and rules out most words.
+_WORDS_BY_CHARACTER = tuple(
+    (rare, [word for word in _RULES if next(filter(word.__contains__, _RAREST_FIRST)) == rare])
+    for rare in _RAREST_FIRST
+)
 
 
 def _spans(text: str, lowered: str, word: str) -> Iterator[tuple[int, int]]:
@@ -175,8 +175,13 @@ def mask_secrets(text: str) -> str:
     """The text with [key] in place of each key and password. Masking it again changes nothing."""
     if len(text) < _SHORTEST:
         return text
-    lowered = text.encode("ascii", "replace").lower().decode()  # by way of ASCII, so that offsets agree
-    words = _words_in(lowered)
+    lowered = text.encode("latin-1", "replace").lower().decode("latin-1")  # by way of bytes, so that offsets agree
+    words = []
+    for rare, group in _WORDS_BY_CHARACTER:
+        if rare in lowered:
+            for word in group:
+                if word in lowered:
+                    words.append(word)
     if not words:
         return text
     parts, done = [], 0
@@ -188,9 +193,11 @@ def mask_secrets(text: str) -> str:
 
 
 _PIECE_CHARS = 16_000  # no pattern takes more than a few milliseconds over this many
-_TEXTS = ("prompt", "system", "error")
+_PROSE = ("system", "error")
 _LABELS = ("id", "group", "source", "client", "client_name")
-_OTHER_TEXTS = (*_LABELS, "priority", "predicted_label", "predicted_by", "replay_key")
+_OTHER_TEXTS = (*_PROSE, *_LABELS, "priority", "predicted_label", "predicted_by", "replay_key")
+_other_texts = operator.attrgetter(*_OTHER_TEXTS)
+_NO_TEXTS = (None,) * len(_OTHER_TEXTS)
 _SECRET_NAME = re.compile(r"(?:pass(?:word|wd|phrase)?|pwd|secret|token|key)$", re.IGNORECASE)
 
 # Every pattern starts only at the edge of a run, or has a bounded length, so the time is linear in the text.
@@ -222,15 +229,15 @@ def mask_trace(trace: Trace, personal: bool = False) -> Trace:
     Masking it again changes nothing, and labels that differed still differ.
     """
     changes: dict[str, Any] = {}
-    for name in _TEXTS:
-        if text := getattr(trace, name):
-            changes[name] = mask_text(text, personal)
-    for name in _OTHER_TEXTS:
-        if text := getattr(trace, name):
-            changes[name] = mask_field(name, text, personal)
+    if (prompt := mask_text(trace.prompt, personal)) is not trace.prompt:
+        changes["prompt"] = prompt
+    if (texts := _other_texts(trace)) != _NO_TEXTS:
+        for name, text in zip(_OTHER_TEXTS, texts, strict=True):
+            if text:
+                changes[name] = mask_text(text, personal) if name in _PROSE else mask_field(name, text, personal)
     if trace.extra:
-        changes["extra"] = {name: mask_field(str(name), value, personal) for name, value in trace.extra.items()}
-    return msgspec.structs.replace(trace, **changes)
+        changes["extra"] = mask_field("", trace.extra, personal)
+    return msgspec.structs.replace(trace, **changes) if changes else trace
 
 
 def mask_text(text: str, personal: bool = False) -> str:

@@ -3,21 +3,20 @@
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from outlen.errors import OutlenError, UsageError
 from outlen.traces.record import parse_where, spell, timestamp_of
-from outlen.traces.repeats import StoredLine, read_lines, write_lines
-from outlen.traces.store import is_json_lines, rewriting
+from outlen.traces.store import StoredLine, is_json_lines, read_lines, rewriting, write_lines
 
 # Collectors write these two before the prompt, so a line that a crash cut short still shows them.
 _HEAD = re.compile(r'\{"format_version".{0,200}?"time": ?"(?P<time>[^"]{10,40})"(?:, ?"origin": ?"(?P<origin>\w+)")?')
 
 
-@dataclass
+@dataclass(frozen=True)
 class Pruned:
     """How many traces a prune deleted, and how many it kept."""
 
@@ -42,71 +41,54 @@ def prune(
     `live_only` spares what was imported or replayed. A symbolic link is left alone unless `follow_links` is set.
     """
     if max_age_s is None and not where:
-        raise UsageError("Say what to delete: --older-than AGE, --where FIELD=VALUE, or both.")
-    rule = _Rule(None if max_age_s is None else time.time() - max_age_s, parse_where(where), live_only)
+        raise UsageError("Nothing says which traces to delete. Pass --older-than AGE, --where FIELD=VALUE, or both.")
+    cutoff, conditions = None if max_age_s is None else time.time() - max_age_s, parse_where(where)
     given = list(map(Path, paths))
     links = [] if follow_links else [path for path in given if path.is_symlink()]
     files = [path for path in dict.fromkeys(path.resolve() for path in given if path not in links) if path.exists()]
     for path in files:
         if not (path.is_file() and is_json_lines(path)):
-            raise OutlenError(
-                f"{path} is not a trace file, so nothing was pruned. Only plain JSONL files can be pruned."
-            )
-    counts = Pruned(links=list(map(str, links)))
+            raise OutlenError(f"{path} is not a trace file, so nothing was pruned. Name only plain JSONL files.")
+
+    def kept(lines: Iterable[bytes], fates: Counter[str]) -> Iterator[StoredLine]:
+        for line in read_lines(lines):
+            if not line.data.isspace():
+                fate = _fate(line, cutoff, conditions, live_only)
+                fates[fate] += 1
+                if fate != "removed":
+                    yield line
+
+    total: Counter[str] = Counter()
     for path in files:
-        before = replace(counts)
+        fates: Counter[str] = Counter()
         with path.open("rb") as file:
-            for _ in rule.kept(read_lines(file, arrival_only=not where), counts):
-                if counts.removed > before.removed and not dry_run:
+            for _ in kept(file, fates):
+                if fates["removed"] and not dry_run:
                     break
-        if counts.removed > before.removed and not dry_run:  # a file with nothing to delete is not touched
-            counts = before
+        if fates["removed"] and not dry_run:  # a file with nothing to delete is not touched
+            fates.clear()
             with rewriting(path) as (lines, target):
-                write_lines(rule.kept(read_lines(lines), counts), target)
-    return counts
+                write_lines(kept(lines, fates), target)
+        total += fates
+    removed = total.pop("removed", 0)
+    return Pruned(removed, total.total(), total["undated"], total["damaged"], list(map(str, links)))
 
 
-@dataclass(frozen=True)
-class _Rule:
-    """Which traces to delete."""
-
-    cutoff: float | None
-    conditions: dict[str, set[str]]
-    live_only: bool
-
-    def kept(self, lines: Iterable[StoredLine], counts: Pruned) -> Iterator[StoredLine]:
-        """The lines that stay. A line that cannot be judged is one of them."""
-        for line in lines:
-            if line.data.isspace():
-                continue
-            if self._deletes(line, counts):
-                counts.removed += 1
-            else:
-                counts.kept += 1
-                yield line
-
-    def _deletes(self, line: StoredLine, counts: Pruned) -> bool:
-        row = line.row
-        if row is None:
-            if self.conditions:
-                counts.damaged += 1
-                return False
-            row = _head(line.data)
-        for name, values in self.conditions.items():
-            if spell(row.get(name)) not in values:
-                return False
-        if self.live_only and row.get("origin") != "live":
-            return False
-        if self.cutoff is None:
-            return True
-        arrival = timestamp_of(row.get("time"))
-        if arrival is None:
-            counts.undated += 1
-            return False
-        return arrival < self.cutoff
-
-
-def _head(damaged: bytes) -> dict[str, Any]:
-    """The time and the origin of a line that is not valid JSON, if it shows them."""
-    match = _HEAD.match(damaged[:1000].decode("ascii", "replace"))
-    return match.groupdict() if match else {}
+def _fate(line: StoredLine, cutoff: float | None, conditions: dict[str, set[str]], live_only: bool) -> str:
+    """The field of `Pruned` under which a line counts. One that cannot be judged stays."""
+    row = line.row
+    if row is None:
+        if conditions:
+            return "damaged"
+        head = _HEAD.match(line.data[:1000].decode("ascii", "replace"))
+        row = head.groupdict() if head else {}
+    if any(spell(row.get(name)) not in values for name, values in conditions.items()):
+        return "kept"
+    if live_only and row.get("origin") != "live":
+        return "kept"
+    if cutoff is None:
+        return "removed"
+    arrival = timestamp_of(row.get("time"))
+    if arrival is None:
+        return "undated"
+    return "removed" if arrival < cutoff else "kept"

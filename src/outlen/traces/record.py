@@ -24,6 +24,9 @@ CLOCK_SKEW_S = 300
 NOT_STORED = "[not stored]"
 """The prompt of a recorded request whose text was withheld."""
 
+THINKING_ASKED: dict[bool | None, str] = {True: "on", False: "off", None: "default"}
+"""A request's `thinking`, as `Trace.thinking_asked` spells it."""
+
 Millis = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 _CUT_OFF = frozenset({"length", "limit", "max_tokens", "max_output_tokens"})
@@ -141,6 +144,7 @@ LOG_FIELDS = (*FIRST_FIELDS, *LATER_FIELDS)
 """The fields that are looked for in other people's logs."""
 FIELDS = (*LOG_FIELDS, *NOTE_FIELDS)
 _FIELDS = frozenset(FIELDS)
+_STORED_NAMES = _FIELDS | {"format_version"}
 _NO_NOTES = (None,) * len(NOTE_FIELDS)
 _notes = operator.attrgetter(*NOTE_FIELDS)
 
@@ -165,16 +169,11 @@ def _ordered(names: tuple[str, ...]) -> dict[str, Any]:
 
 def from_dict(row: Mapping[str, Any]) -> Trace:
     """The inverse of `to_dict`. Raises `msgspec.ValidationError`, which names the field."""
-    fields, extra = {}, {}
-    for name, value in row.items():
-        if name not in _FIELDS:
-            extra[name] = value
-        elif value is not None:
-            fields[name] = value
-    extra.pop("format_version", None)
+    extra = {name: value for name, value in row.items() if name not in _STORED_NAMES}
     try:
-        return msgspec.convert(fields | {"extra": extra or None}, Trace)
-    except msgspec.ValidationError:
+        return msgspec.convert({**row, "extra": extra or None}, Trace)
+    except msgspec.ValidationError:  # a null, or a field of the user's own under a name that outlen took later
+        fields = {name: value for name, value in row.items() if name in _FIELDS and value is not None}
         doubtful = {name: fields.pop(name) for name in (*LATER_FIELDS, *NOTE_FIELDS) if name in fields}
         fields |= take_fields(doubtful, _FIELDS)
         return msgspec.convert(fields | {"extra": extra | doubtful or None}, Trace)

@@ -4,17 +4,17 @@ A repeat keeps the text's two ends and its size, which are all that models read 
 names the whole by its hash. The whole is at most `REACH` bytes back, so a reader remembers only that much.
 """
 
-import codecs
+import functools
 import hashlib
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any, NamedTuple, TypedDict
+from collections.abc import Callable, Iterable
+from typing import Any
 
-import msgspec
+from cachetools import FIFOCache
 
-from outlen.common.jsontext import dumps, loads
-from outlen.traces.record import FORMAT_VERSION, Trace
+from outlen.common.jsontext import dumps
+from outlen.protocols.values import as_dict
+from outlen.traces.record import FORMAT_VERSION
 
 SHARING_VERSION = 2
 """The `format_version` of a row with `REFERENCES`."""
@@ -27,27 +27,29 @@ _SIZES = "text_bytes"
 _MOST_BYTES = 2**16  # of a text that is made up to size: models count no further
 _END = 256  # characters: models read at most this many bytes at each end of a text
 _MOST_NAMES = 16
+LONG = 3 * _END
+"""A text of more characters than this is worth sharing."""
 _SHARED: tuple[str, ...] = ("prompt", "system", "tool_names")
 
 Text = str | tuple[str, ...]
 
 
-def is_long(trace: Trace) -> bool:
-    """A quick test: False means that nothing in it is worth sharing."""
-    return len(trace.prompt) > 3 * _END or trace.system is not None or trace.tool_names is not None
+def _references(row: dict[str, Any]) -> dict[str, Any]:
+    """The hashes of the texts that a row repeats. In a row of version 1, `text_refs` is the user's own field."""
+    return as_dict(row.get(REFERENCES)) if row.get("format_version") == SHARING_VERSION else {}
 
 
 def _long_texts(row: dict[str, Any]) -> list[tuple[str, Text]]:
-    """The fields of a row that are long enough to share, with their values."""
+    """The fields that a row has whole and that are long enough to share, with their values."""
     found: list[tuple[str, Text]] = []
     for name in _SHARED:
         value = row.get(name)
         if type(value) is str:
-            if len(value) > 3 * _END:
+            if len(value) > LONG:
                 found.append((name, value))
-        elif isinstance(value, (list, tuple)) and len(value) > _MOST_NAMES and all(type(item) is str for item in value):
+        elif value and isinstance(value, (list, tuple)) and len(value) > _MOST_NAMES and {*map(type, value)} == {str}:
             found.append((name, tuple(value)))
-    return found
+    return found and [(name, text) for name, text in found if name not in _references(row)]
 
 
 def _digest(spelled: bytes) -> str:
@@ -70,11 +72,16 @@ def _ends(text: Text) -> Text:
     return text[:head] + text[head:][-needed(reversed(text)) :]
 
 
+def _charge(entry: tuple[Any, ...]) -> int:
+    """What a remembered text counts for: its bytes, which are the entry's last item. Any text must fit."""
+    return min(int(entry[-1]), REACH)
+
+
 class Repeats:
     """The writer's side: where in one file it has put each long text."""
 
     def __init__(self) -> None:
-        self._written: OrderedDict[Text, tuple[int, str]] = OrderedDict()  # its offset and its hash
+        self._written: FIFOCache[Text, tuple[int, str, int]] = FIFOCache(REACH, _charge)  # offset, hash and bytes
 
     def forget(self, holds: Callable[[int, bytes], bool], rows: list[dict[str, Any]]) -> None:
         """Forget those of these rows' texts that are no longer where they were put, as after a prune."""
@@ -84,99 +91,75 @@ class Repeats:
 
     def line(self, row: dict[str, Any], offset: int) -> bytes:
         """The line to write at `offset`, with a reference in place of each text that is within reach."""
-        texts = _long_texts(row)
-        if not texts:
-            return dumps(row) + b"\n"
-        near = range(offset - REACH, offset)
         repeats = {
             name: text
-            for name, text in texts
-            if text in self._written and self._written[text][0] in near and _ends(text) != text
+            for name, text in _long_texts(row)
+            if text in self._written and 0 < offset - self._written[text][0] <= REACH and _ends(text) != text
         }
         if repeats and REFERENCES not in row:
-            row = self._with_references(row, repeats)
-            texts = [(name, text) for name, text in texts if name not in repeats]
+            references = {name: self._written[text][1] for name, text in repeats.items()}
+            row = row | {"format_version": SHARING_VERSION, REFERENCES: references}
+            row |= {name: _ends(text) for name, text in repeats.items()}
+            if sizes := {name: _size(text) for name, text in repeats.items() if isinstance(text, str)}:
+                row[_SIZES] = sizes
         line = dumps(row) + b"\n"
-        self._remember(texts, line, offset)
+        self.note(row, line, offset)
         return line
 
     def note(self, row: dict[str, Any], line: bytes, offset: int) -> None:
-        """Remember the texts of a line that is written as it stands."""
-        self._remember(_long_texts(row), line, offset)
-
-    def _with_references(self, row: dict[str, Any], repeats: dict[str, Text]) -> dict[str, Any]:
-        references = {name: self._written[text][1] for name, text in repeats.items()}
-        row = row | {"format_version": SHARING_VERSION, REFERENCES: references}
-        row |= {name: _ends(text) for name, text in repeats.items()}
-        if sizes := {name: _size(text) for name, text in repeats.items() if isinstance(text, str)}:
-            row[_SIZES] = sizes
-        return row
-
-    def _remember(self, texts: list[tuple[str, Text]], line: bytes, offset: int) -> None:
-        written = self._written
-        while written and not offset - REACH <= next(iter(written.values()))[0] < offset:
-            written.popitem(last=False)
-        for _, text in texts:
+        """Remember the whole texts of a line that is written at `offset`."""
+        for _, text in _long_texts(row):
             spelled = dumps(text)
-            written.pop(text, None)  # so that it counts as the newest
-            written[text] = offset + max(0, line.find(spelled)), _digest(spelled)
+            self._written[text] = offset + max(0, line.find(spelled)), _digest(spelled), len(spelled)
 
 
 class Originals:
-    """The reader's side: the long texts of the last rows."""
+    """The reader's side: the long texts of the last rows, by their hashes."""
 
     def __init__(self) -> None:
-        self._texts: OrderedDict[str, tuple[Text, int]] = OrderedDict()
-        self._size = 0
-        self._stand_ins: dict[tuple[str, str], str] = {}
+        # Twice the reach, for a file that was respelled or had rows put in.
+        self._texts: FIFOCache[str, tuple[Text, int]] = FIFOCache(2 * REACH, _charge)
 
-    def restore(self, row: dict[str, Any], stand_in: bool = True) -> bool:
+    def restore(self, row: dict[str, Any]) -> bool:
         """Put whole texts in place of a row's references. Give it every row in turn.
 
-        Returns False if a text was not found, and its reference then stays. With `stand_in`, that text's ends are
-        padded to the size of the whole, so that it predicts and trains the same.
+        Returns False if a text was not found. Its reference then stays, for `pad` or for writing the row again.
         """
-        texts, is_whole = _long_texts(row), True
-        if row.get("format_version") == SHARING_VERSION and isinstance(row.get(REFERENCES), dict):
-            texts = [(name, text) for name, text in texts if name not in row[REFERENCES]]
-            is_whole = self._resolve(row, stand_in)
-        while self._size > 2 * REACH:  # twice, for a file that was respelled or had rows put in
-            self._size -= self._texts.popitem(last=False)[1][1]
+        texts, missing = _long_texts(row), {}
+        if _references(row):
+            for name, key in row.pop(REFERENCES).items():
+                if name in _SHARED and str(key) in self._texts:
+                    row[name] = self._texts[key][0]
+                else:
+                    missing[name] = key
+            if missing:
+                row[REFERENCES] = missing
+            else:
+                row["format_version"] = FORMAT_VERSION
+                row.pop(_SIZES, None)
         for name, text in texts:
             spelled = dumps(text)
             key = _digest(spelled)
-            text, size = self._texts.pop(key, (text, 0))  # rows share one string, even where the file has it twice
-            row[name], self._texts[key] = text, (text, len(spelled))
-            self._size += len(spelled) - size
-        return is_whole
+            # Rows share one string, even where the file has it twice.
+            self._texts[key] = entry = self._texts.get(key, (text, len(spelled)))
+            row[name] = entry[0]
+        return not missing
 
-    def _resolve(self, row: dict[str, Any], stand_in: bool) -> bool:
-        missing = {}
-        for name, key in row.pop(REFERENCES).items():
-            if name in _SHARED and isinstance(key, str) and key in self._texts:
-                row[name] = self._texts[key][0]
-            else:
-                missing[name] = key
-        if not missing:
-            row["format_version"] = FORMAT_VERSION
-            row.pop(_SIZES, None)
-            return True
-        row[REFERENCES] = missing
-        if stand_in:
-            self._pad(row, missing)
-            row.pop(_SIZES, None)
-        return False
 
-    def _pad(self, row: dict[str, Any], missing: dict[str, Any]) -> None:
-        names = [name for name in _SHARED if name in missing and isinstance(row.get(name), str)]
-        sizes = _whole_sizes(row, names)
-        for name in names:
-            ends, key = row[name], str(missing[name])
-            if (key, ends) not in self._stand_ins:
-                # The hash keeps apart two texts that differ only in the middle.
-                gap = f"\n{GAP}{key}]".ljust(min(sizes[name], _MOST_BYTES) - _size(ends) - 1) + "\n"
-                self._stand_ins[key, ends] = ends[:_END] + gap + ends[_END:]
-            row[name] = self._stand_ins[key, ends]
+def pad(row: dict[str, Any]) -> None:
+    """Make up to size the texts that `restore` did not find, so that the row predicts and trains the same."""
+    missing = row.pop(REFERENCES)
+    names = [name for name in _SHARED if name in missing and isinstance(row.get(name), str)]
+    for name, size in _whole_sizes(row, names).items():
+        row[name] = _padded(row[name], str(missing[name]), min(size, _MOST_BYTES))
+    row.pop(_SIZES, None)
+    row["clipped"] = True
+
+
+@functools.lru_cache(256)  # so that rows share one string
+def _padded(ends: str, key: str, size: int) -> str:
+    gap = f"\n{GAP}{key}]".ljust(size - _size(ends) - 1)  # the hash keeps apart texts that differ only in the middle
+    return f"{ends[:_END]}{gap}\n{ends[_END:]}"
 
 
 def _whole_sizes(row: dict[str, Any], names: list[str]) -> dict[str, int]:
@@ -189,60 +172,3 @@ def _whole_sizes(row: dict[str, Any], names: list[str]) -> dict[str, int]:
     present = sum(len(row[name]) for name in ("prompt", "system") if isinstance(row.get(name), str))
     left = count(row, "context_chars") - others - present
     return {name: count(row.get(_SIZES), name) or _size(row[name]) + left // len(names) for name in names}
-
-
-class StoredLine(NamedTuple):
-    """One line of a trace file."""
-
-    data: bytes
-    row: dict[str, Any] | None  # None if the line is damaged
-    is_repeat: bool  # whether `data` refers to the texts of earlier lines
-
-
-class _Arrival(TypedDict, total=False):
-    time: Any
-    origin: Any
-
-
-_decode_arrival = msgspec.json.Decoder(_Arrival).decode
-
-
-def _parse(data: bytes, arrival_only: bool) -> Any:
-    if arrival_only:
-        try:
-            return _decode_arrival(data)
-        except (ValueError, RecursionError):
-            pass  # `loads` allows more
-    try:
-        return loads(data.removeprefix(codecs.BOM_UTF8).decode())
-    except ValueError:
-        return None
-
-
-def read_lines(lines: Iterable[bytes], arrival_only: bool = False) -> Iterator[StoredLine]:
-    """Parse a trace file's lines for code that edits the file, which must keep even those that it cannot read.
-
-    Rows have whole texts in place of references. With `arrival_only`, which is quicker, they may have only `time` and
-    `origin`, and are not for `write_lines`. For checked traces, use `importing.read.read_traces`.
-    """
-    originals = Originals()
-    for data in lines:
-        row = _parse(data, arrival_only)
-        if not isinstance(row, dict):
-            yield StoredLine(data, None, is_repeat=False)
-            continue
-        is_repeat = row.get("format_version") == SHARING_VERSION
-        if not arrival_only:
-            originals.restore(row, stand_in=False)
-        yield StoredLine(data, row, is_repeat)
-
-
-def write_lines(lines: Iterable[StoredLine], file: IO[bytes]) -> None:
-    """Write some of the lines that `read_lines` gave. One that repeats the text of a line left out gets it whole."""
-    repeats = Repeats()
-    for data, row, is_repeat in lines:
-        if row and is_repeat:
-            data = repeats.line(row, file.tell())
-        elif row and row.get("format_version"):
-            repeats.note(row, data, file.tell())
-        file.write(data)

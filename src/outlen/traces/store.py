@@ -1,4 +1,4 @@
-"""Where trace files are, and how to append to one or rewrite it while others are writing too."""
+"""Where trace files are, and how to read, append to or rewrite one while others are writing too."""
 
 import codecs
 import os
@@ -6,15 +6,17 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
+
+import msgspec
 
 from outlen.common import jsontext
 from outlen.common.home import domain_dir, home, is_name, private_dir
-from outlen.common.jsontext import dumps
+from outlen.common.jsontext import dumps, loads_line
 from outlen.common.locks import flocked
 from outlen.errors import OutlenError, UsageError
-from outlen.traces.record import Trace, to_dict
-from outlen.traces.repeats import Repeats, is_long
+from outlen.traces.record import Trace, from_dict, to_dict
+from outlen.traces.repeats import SHARING_VERSION, Originals, Repeats
 
 GENERAL = "general"
 """The domain that takes the traces of all the others."""
@@ -60,10 +62,12 @@ def check_target(path: Path) -> None:
     suffix = path.suffix.lower()
     is_foreign = path.is_file() and not is_json_lines(path)
     if path.is_dir() or is_foreign or suffix in (".gz", ".csv", ".tsv", ".parquet") or str(path) == "-":
-        raise UsageError(f"Traces go in a plain JSON Lines file, such as traces.jsonl, and {path} is not one.")
+        raise UsageError(
+            f"{path} is not a plain JSON Lines file, so it cannot take traces. Name one such as traces.jsonl."
+        )
 
 
-def _row(trace: Trace) -> dict[str, Any]:
+def to_row(trace: Trace) -> dict[str, Any]:
     """The JSON object to store, with its texts clipped if it would be over the limit for a line."""
     row = to_dict(trace)
     is_huge = len(trace.prompt) + len(trace.system or "") > jsontext.MAX_RECORD // 8
@@ -76,11 +80,46 @@ def _row(trace: Trace) -> dict[str, Any]:
     return row
 
 
-def encode(trace: Trace, repeats: Repeats | None = None, offset: int = 0) -> bytes:
-    """A line that stands alone; or, with `repeats`, one that goes at `offset` among the lines that it has seen."""
-    if not is_long(trace):
-        return dumps(to_dict(trace)) + b"\n"
-    return (repeats or Repeats()).line(_row(trace), offset)
+class StoredLine(NamedTuple):
+    """One line of a trace file."""
+
+    data: bytes
+    row: dict[str, Any] | None  # with whole texts in place of references; None if the line is damaged
+    is_repeat: bool = False  # whether `data` refers to the texts of earlier lines
+
+
+def read_lines(lines: Iterable[bytes]) -> Iterator[StoredLine]:
+    """Parse a trace file's lines for code that edits the file, which must keep even those that it cannot read."""
+    originals = Originals()
+    for data in lines:
+        try:
+            row = loads_line(data.decode("utf-8", "replace"))
+        except ValueError:
+            row = None
+        if isinstance(row, dict):
+            is_repeat = row.get("format_version") == SHARING_VERSION
+            originals.restore(row)
+            yield StoredLine(data, row, is_repeat)
+        else:
+            yield StoredLine(data, None)
+
+
+def traces_in(lines: Iterable[bytes]) -> Iterator[Trace]:
+    """The traces on some lines that a collector wrote, passing over damage. `importing.read` reads users' files."""
+    for line in read_lines(lines):
+        with suppress(msgspec.ValidationError):
+            yield from_dict(line.row or {})
+
+
+def write_lines(lines: Iterable[StoredLine], file: IO[bytes]) -> None:
+    """Write some of the lines that `read_lines` gave. One that repeats the text of a line left out gets it whole."""
+    repeats = Repeats()
+    for data, row, is_repeat in lines:
+        if row and is_repeat:
+            data = repeats.line(row, file.tell())
+        elif row and row.get("format_version"):
+            repeats.note(row, data, file.tell())
+        file.write(data)
 
 
 def append(path: Path, lines: bytes | Callable[[IO[bytes], int], bytes]) -> None:
@@ -119,7 +158,7 @@ class TraceWriter:
         self.write_many([trace])
 
     def write_many(self, traces: Iterable[Trace]) -> None:
-        rows = list(map(_row, traces))
+        rows = list(map(to_row, traces))
 
         def lines(file: IO[bytes], start: int) -> bytes:
             def holds(offset: int, spelled: bytes) -> bool:

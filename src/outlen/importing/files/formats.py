@@ -23,7 +23,7 @@ _FOREIGN = {
 
 
 def rows(source: FileSource, need_lengths: bool) -> Iterator[tuple[int, Any]]:
-    """Each row with its place in the file. A row that cannot be parsed is a `Bad`."""
+    """Each row with its place in the file. A row that cannot be parsed is a `BadRow`."""
     for marks, what in _FOREIGN.items():
         if source.start.startswith(marks):
             raise UnusableFile(f"{source.name} is {what}.")
@@ -51,7 +51,7 @@ def _detect(source: FileSource, need_lengths: bool) -> str:
         return "json"
     start = line if source.suffix in SUFFIXES else "".join(source.head())
     if start.strip("\0\r\n")[:512].count("\0") > 2:
-        raise UnusableFile(f"{source.name} is not text. outlen reads CSV, TSV, JSON, JSONL and Parquet.")
+        raise UnusableFile(f"{source.name} is not text. Save it as CSV, TSV, JSON, JSONL or Parquet.")
     if source.suffix in SUFFIXES or (len(line) < PIECE and (need_lengths or source.options.columns)):
         return "csv"
     header = find_header(source)  # Excel saves "Unicode Text" as a table named .txt

@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from outlen.common import jsontext
-from outlen.common.jsontext import TooDeep, loads
+from outlen.common.jsontext import PADDING, TooDeep, loads, loads_line
 from outlen.errors import OutlenError
 from outlen.importing.columns import map_columns
-from outlen.importing.exchange import BadRow
+from outlen.importing.exchange import CUT_OFF, BadRow
 from outlen.importing.files.source import FENCE, PIECE, FileSource
 from outlen.importing.logs.chats import is_message
 
@@ -20,7 +20,6 @@ Rows = Iterator[tuple[int, Any]]
 # Between items, hand-edited and pasted files have spare commas, comments and Markdown fences.
 _GAP = re.compile(r"(?:[\s,\ufeff]++|//[^\r\n]*+(?=[\r\n])|```[a-z]*+|/\*[^*]*+\*/)*+")
 _LIST = re.compile(r'"(\w+)"\s*:\s*\[')
-_CUT_OFF = "cut off, as by a crash"
 _REOPENED = '{"": 0'  # stands for the outer object so far, so that its members after the list can be decoded
 _decode = json.JSONDecoder(strict=False).raw_decode
 
@@ -29,8 +28,7 @@ def json_rows(source: FileSource) -> Rows:
     """Each row with its line; or, if the whole document is one line, with its number."""
     start, *more = [line for line in source.head() if line.strip()] or [""]
     is_jsonl = _is_jsonl(start.strip(), more, source.suffix)
-    found = _lines(source) if is_jsonl else _document(source)
-    rows = ((place, row) for place, value in found for row in rows_in(value, source.options.columns))
+    rows = _lines(source) if is_jsonl else _document(source)
     if is_jsonl or more:
         return rows
     source.unit = "item"
@@ -49,16 +47,18 @@ def _is_jsonl(start: str, more: list[str], suffix: str) -> bool:
 
 
 def _lines(source: FileSource) -> Rows:
+    chosen = source.options.columns
     for number, line in source.lines():
-        if text := line.strip(" \t\r\n\0\x1a\x1e\ufeff").removesuffix(","):
-            try:
-                value = loads(text[:-2] + "}" if text.endswith(",}") else text)
-            except ValueError as error:
-                if FENCE.fullmatch(text):
-                    continue
-                is_cut = line[-1] not in "\r\n" or (text[0] == "{" and text[-1] != "}" and _ran_out(error))
-                value = BadRow(_CUT_OFF) if is_cut else BadRow("not valid JSON", getattr(error, "msg", str(error)))
-            yield number, value
+        try:
+            value = loads_line(line)
+        except ValueError as error:
+            text = line.strip(PADDING + ",")
+            if not text or FENCE.fullmatch(text):
+                continue
+            is_cut = line[-1] not in "\r\n" or (text[0] == "{" and text[-1] != "}" and _ran_out(error))
+            value = BadRow(CUT_OFF) if is_cut else BadRow("not valid JSON", getattr(error, "msg", str(error)))
+        for row in _rows_in(value, chosen):
+            yield number, row
 
 
 def _ran_out(error: Exception) -> bool:
@@ -70,9 +70,9 @@ def _list_start(text: str, at: int, source: FileSource) -> int | None:
     """Where the items begin, if the document is a list of rows or an object around one."""
     for match in itertools.islice(_LIST.finditer(text, at), 50) if text.startswith("{", at) else ():
         with suppress(ValueError):  # only a list of the outer object's own can be closed so
-            if is_wrapper(loads(text[at : match.end()] + "]}"), match[1], source.options.columns):
+            if _is_wrapper(loads(text[at : match.end()] + "]}"), match[1], source.options.columns):
                 return match.end()
-    return at + 1 if text.startswith("[", at) and not opens_conversation(text, at) else None
+    return at + 1 if text.startswith("[", at) and not _opens_conversation(text, at) else None
 
 
 def _read_on(source: FileSource, unread: str, line: int) -> tuple[str, bool]:
@@ -110,17 +110,18 @@ def _document(source: FileSource) -> Rows:
                 if end == len(text) and not is_all:  # a number could go on
                     raise json.JSONDecodeError("", text, end)
                 if not text.startswith(_REOPENED, at):
-                    yield line, loads(text[at:end])  # which also mends broken text, and checks the depth
+                    value = loads(text[at:end])  # which also mends broken text, and checks the depth
+                    yield from zip(itertools.repeat(line), _rows_in(value, source.options.columns))
                 is_first = False
             except (RecursionError, TooDeep):
-                raise OutlenError(f"{source.name}: the item at line {line} is {TooDeep()}.") from None
+                raise OutlenError(f"{source.name}: the item at line {line} is {TooDeep()}. Remove it.") from None
             except ValueError as error:
                 if not _ran_out(error):
                     line += text.count("\n", at, getattr(error, "pos", at))
                     problem = getattr(error, "msg", "Bad number")
-                    raise OutlenError(f"{source.name} is not valid JSON at line {line}: {problem}. Fix it.") from None
+                    raise OutlenError(f"{source.name} is not valid JSON at line {line} ({problem}). Mend it.") from None
                 if is_all:
-                    yield line, BadRow(_CUT_OFF)
+                    yield line, BadRow(CUT_OFF)
                     return
                 text, is_all = _read_on(source, text[at:], line)
                 at = end = 0
@@ -133,19 +134,19 @@ _WRAPPERS = frozenset(
 _WHOLE = ("spans", "scopeSpans", "chat", "history", "mapping", "observations")  # these have readers of their own
 
 
-def is_wrapper(members: dict[str, Any], name: str, chosen: Mapping[str, str]) -> bool:
+def _is_wrapper(members: dict[str, Any], name: str, chosen: Mapping[str, str]) -> bool:
     """Whether the list under `name` is the file's rows, and the other members only describe it."""
     return name in _WRAPPERS and "columns" not in members and not map_columns(members, chosen).has_prompt
 
 
-def opens_conversation(text: str, at: int) -> bool:
+def _opens_conversation(text: str, at: int) -> bool:
     """Whether the list that starts here is of messages, and so is one row."""
     with suppress(ValueError, RecursionError):
-        return is_message(json.JSONDecoder(strict=False).raw_decode(text[at + 1 :].lstrip())[0])
+        return is_message(_decode(text[at + 1 :].lstrip())[0])
     return False
 
 
-def rows_in(value: Any, chosen: Mapping[str, str]) -> list[Any]:
+def _rows_in(value: Any, chosen: Mapping[str, str]) -> list[Any]:
     """The rows in one JSON value: itself, its items, one of pandas' layouts, or a list under some name."""
     if type(value) is dict and type(value.get("prompt")) is str:
         return [value]
@@ -158,7 +159,7 @@ def rows_in(value: Any, chosen: Mapping[str, str]) -> list[Any]:
         names = list(map(str, value["columns"]))
         return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in value["data"]]
     found = map_columns(value, chosen)
-    column = value[found.fields["prompt"]] if "prompt" in found.fields else value.get("spans")
+    column = value.get(found.fields.get("prompt", "spans"))
     if isinstance(column, dict) and all(isinstance(part, dict) for part in parts):
         return [{name: part.get(key) for name, part in value.items()} for key in column]
     is_texts = isinstance(column, list) and all(isinstance(item, str | None) for item in column)

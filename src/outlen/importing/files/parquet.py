@@ -70,17 +70,14 @@ def _batches(file: IO[bytes], name: str, limit: int) -> Iterator[Any]:
             total += size
             if total > limit:
                 raise too_large
-            if size <= jsontext.MAX_RECORD:
-                yield batch
-            else:
-                for at in range(len(batch)):
-                    row = batch.slice(at, 1)
-                    if sum(map(_expanded_size, row.columns)) > jsontext.MAX_RECORD:
-                        raise OutlenError(
-                            f"{name}: row {number + at + 1} is over the limit of {jsontext.MAX_RECORD:,} bytes."
-                        )
-                    yield row
-            number += len(batch)
+            is_small = size <= jsontext.MAX_RECORD
+            for part in [batch] if is_small else (batch.slice(at, 1) for at in range(len(batch))):
+                if not is_small and sum(map(_expanded_size, part.columns)) > jsontext.MAX_RECORD:
+                    raise OutlenError(
+                        f"{name}: row {number + 1} is over the limit of {jsontext.MAX_RECORD:,} bytes. Remove it."
+                    )
+                number += len(part)
+                yield part
 
 
 def _expanded_size(array: Any) -> int:

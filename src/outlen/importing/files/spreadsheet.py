@@ -10,7 +10,7 @@ from outlen.common.jsontext import dumps
 from outlen.importing.columns import plain
 from outlen.importing.values import embedded
 from outlen.protocols.values import as_dict
-from outlen.traces.record import FIRST_FIELDS, Trace, to_dict
+from outlen.traces.record import FIRST_FIELDS
 
 # These never change, so any release can add to any release's file. Newer fields go in `extra`.
 _COLUMNS = ("format_version", *FIRST_FIELDS, "extra")
@@ -25,18 +25,18 @@ _NOT_TEXT = re.compile(
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, bool | tuple | dict):
+    if isinstance(value, bool | list | tuple | dict):
         return dumps(value).decode()
     if isinstance(value, str) and (not value or _NOT_TEXT.match(value)):
         return "'" + value
     return value
 
 
-def encode(trace: Trace) -> bytes:
+def encode(row: dict[str, Any]) -> bytes:
+    """The record for a trace's JSON object, which is used up."""
     line = io.StringIO()
     # All text is quoted, so a spreadsheet that splits on semicolons or tabs finds no cell boundary inside it.
     writer = csv.writer(line, quoting=csv.QUOTE_NONNUMERIC)
-    row = to_dict(trace)
     writer.writerow([*(_cell(row.pop(name, None)) for name in _COLUMNS[:-1]), _cell(row or None)])
     return line.getvalue().encode("utf-8", "replace")
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from outlen.common import jsontext
 from outlen.errors import OutlenError
 from outlen.importing import values
-from outlen.importing.columns import ColumnMap, check_header, map_columns
-from outlen.importing.exchange import BadRow, UnusableFile
+from outlen.importing.columns import ColumnMap, listed, map_columns, plain
+from outlen.importing.exchange import CUT_OFF, ONE_MESSAGE, BadRow, UnusableFile
 from outlen.importing.files import spreadsheet
 from outlen.importing.files.source import FENCE, PIECE, FileSource
 
@@ -46,7 +46,7 @@ def table_rows(source: FileSource, need_lengths: bool) -> Iterator[tuple[int, An
     csv.field_size_limit(max(csv.field_size_limit(), jsontext.MAX_RECORD))
     if not (header := find_header(source)):
         raise UnusableFile(f"{source.name} has no header row. Add one, such as prompt,output_tokens.")
-    check_header(source.name, header.names, source.options.columns, need_lengths)
+    _check_header(source.name, header, need_lengths)
     sample: list[tuple[int, Any]] = []
     rows, size = _rows(source, header), 0
     while len(sample) < 2000 and size < 8 * PIECE and (item := next(rows, None)):
@@ -54,6 +54,34 @@ def table_rows(source: FileSource, need_lengths: bool) -> Iterator[tuple[int, An
         size += len(str(item))
     source.locale = _locale([row for _, row in sample if isinstance(row, dict)], header, source.options.decimal)
     return itertools.chain(sample, rows)
+
+
+def _check_header(file: str, header: Header, need_lengths: bool) -> None:
+    """Refuse a table whose columns cannot give what is needed, before any row is read."""
+    names, found, columns = header.names, header.columns, f"Its columns are {listed(header.names)}."
+    if found.missing:
+        raise UnusableFile(f"{file} has no column named {found.missing[0]!r}. {columns} Name one of those.")
+    if "spans" in names or any(name.startswith("attributes") for name in names):  # a tracing tool's table
+        return
+    if need_lengths and plain(found.speaker or "") == "role" and not found.has_length:
+        raise UnusableFile(f"{file} has {ONE_MESSAGE}.")
+    if not found.has_prompt:
+        raise UnusableFile(
+            f"{file} has no prompts, and outlen predicts from their text. {columns} If one of them holds "
+            "the prompts, name it with --prompt-column. If that line is data, add a header row"
+            + ("." if need_lengths else ", or pass --format text for one prompt a line.")
+        )
+    if need_lengths and not found.has_length and found.fields.keys().isdisjoint(("messages", "request")):
+        raise UnusableFile(
+            f"{file} has no token counts and no answers under names that outlen knows. {columns} Name the counts with "
+            "--tokens-column or the answers with --column answer=NAME. To get answers for prompts, use "
+            "`outlen collect-traces --prompts`."
+        )
+    for field in ("prompt", "output_tokens"):
+        name = found.fields.get(field, "")
+        alike = [other for other in names if name and plain(other) == plain(name)]
+        if len(alike) > 1 and (field not in found.chosen or alike.count(name) > 1):
+            raise OutlenError(f"{file} has {len(alike)} columns named {name!r}. Rename all but the right one.")
 
 
 def _locale(rows: list[dict[str, Any]], header: Header, decimal: str | None) -> values.Locale:
@@ -109,10 +137,10 @@ def _rows(source: FileSource, header: Header) -> Iterator[tuple[int, Any]]:
         if fits_unquoted and (not is_open or (rest and width > 1)):
             yield from _row(source, header, number, _split(line, header))  # the quote is text
         elif is_open:
-            yield number, BadRow("cut off, or a quote is never closed", f"it runs to line {last_number}")
+            yield number, BadRow("cut off, or a quote is never closed. Check its quotes", f"up to line {last_number}")
             return
         else:
-            yield number, BadRow('a stray quote; inside quotes, write one as ""')
+            yield number, BadRow('a stray quote. Inside quotes, write one as ""')
         reread += len(rest)
         if reread > 10 * last_number:
             raise OutlenError(f"{source.name} has unbalanced quotes from line {number}. Export it again.")
@@ -154,15 +182,17 @@ def _row(
     if FENCE.fullmatch("".join(cells)):
         return
     if "".join(cells[len(names) :]).strip():
-        yield number, BadRow(f"more cells than the header has; put quotes around text with {header.delimiter!r} in it")
+        yield number, BadRow(f"more cells than the header has. Put quotes around text with {header.delimiter!r} in it")
     elif not is_whole and (len(cells) < len(names) or source.cut_off):
-        yield number, BadRow("cut off, as by a crash")
+        yield number, BadRow(CUT_OFF)
     elif _TOTAL.match(cells[0]) and row.get(fields.get("prompt", ""), "") in ("", cells[0]):
         yield number, BadRow("a row of totals")
     elif "format_version" in fields:
         yield number, spreadsheet.decode(row)
     else:
         if not is_whole and names[-1] == fields.get("output_tokens"):
-            source.note(f"line {number} has no line end. If the file was cut there, its count may lack digits.")
+            source.note(
+                f"line {number} has no line end. If the file was cut there, its count may lack digits. Check it."
+            )
         # Line ends inside a cell are the saving program's, like those between rows.
         yield number, {name: cell.replace("\r\n", "\n").replace("\r", "\n") for name, cell in row.items()}

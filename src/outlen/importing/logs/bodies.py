@@ -75,7 +75,7 @@ def reply_fields(answer: Any) -> LoggedExchange:
         return known(answer=answer_text(*(inner if isinstance(inner, list) else [inner])) or None)
     if isinstance(inner, str) and _UNREADABLE.match(inner):
         return {
-            "no_length": "the stored reply is cut short or in an unknown protocol; name its count with --tokens-column"
+            "no_length": "the stored reply is cut short or in an unknown protocol. Name its count with --tokens-column"
         }
     return {} if answer is None or answer != answer else {"answer": str(answer)}
 

@@ -17,8 +17,8 @@ from outlen.protocols.values import as_dict, dicts, first
 _STEPS = ("GENERATION", "SPAN", "EVENT", "AGENT", "TOOL", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
 _GENERATION = re.compile("GENERATION|llm|completion|responses|messages|generate_content")
 _LITELLM_NO_PROMPT = (
-    f"{NO_PROMPT}: LiteLLM logged none. It keeps them with `store_prompts_in_spend_logs: true`, "
-    "unless `turn_off_message_logging` is set"
+    f"{NO_PROMPT}, since LiteLLM logged none. Set `store_prompts_in_spend_logs: true`, and not "
+    "`turn_off_message_logging`"
 )
 _ASKED = ("messages", "proxy_server_request", "request_args", "input", "inputs", "prompt")
 
@@ -53,7 +53,7 @@ def exchanges(row: dict[str, Any], chosen: Mapping[str, str]) -> Iterator[Logged
     for call in _nested(row) or [row]:
         kind = first(call, "call_type", "run_type", "type")
         if "observations" in call and not kind:
-            yield BadRow("a Langfuse trace without its steps; export the observations of type GENERATION")
+            yield BadRow("a Langfuse trace without its steps. Export the observations of type GENERATION")
         elif kind and not _GENERATION.search(str(kind)):
             yield BadRow("a step that is not an LLM call", str(kind)[:40])
         elif str(call.get("cache_hit")).lower() == "true":
@@ -86,7 +86,7 @@ def _cells(call: dict[str, Any]) -> dict[str, Any]:
 def _completed(call: dict[str, Any], found: LoggedExchange | BadRow) -> LoggedExchange | BadRow:
     """The exchange with what these tools keep beside the bodies: settings, a level of severity and three times."""
     if isinstance(found, BadRow) or found.get("prompt") in (None, "redacted-by-litellm"):
-        return BadRow(_LITELLM_NO_PROMPT if "call_type" in call else f"{NO_PROMPT} in the call; export its input too")
+        return BadRow(_LITELLM_NO_PROMPT if "call_type" in call else f"{NO_PROMPT} in the call. Export its input too")
     found.pop("extra", None)
     found.pop("is_cell", None)
     found.pop("unread", None)

@@ -7,20 +7,21 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from outlen.common.jsontext import dumps
 from outlen.importing import values
-from outlen.importing.exchange import BadRow, Conversation, LoggedExchange, Message, known, without_none
+from outlen.importing.columns import SPEAKERS
+from outlen.importing.exchange import BadRow, Conversation, LoggedExchange, Message, known
 from outlen.importing.logs.bodies import answer_text, usage_fields
 from outlen.protocols.requests.messages import ROLES, content_text, read_messages, role_of
 from outlen.protocols.requests.options import answer_schema
 from outlen.protocols.requests.parser import is_understood, parse
 from outlen.protocols.requests.questions import system_turns_thinking_off, turns_thinking_off
 from outlen.protocols.requests.shape import EMPTY, OPTIONS, Request, Shape, Turn, advance, shape_of
-from outlen.protocols.values import as_dict, dicts, first
+from outlen.protocols.values import as_dict, dicts, first, without_none
 from outlen.traces.record import prompt_key
 
 _SYSTEM_MESSAGES = 100  # each one copies those before it
 _OPTIONS = (*OPTIONS, "model", "tools", "tool_names")
-_SPEAKER = ("role", "from", "speaker", "author", "sender")
 _ROLES = {"agent": "assistant", "customer": "user", "client": "user"}
 # ShareGPT's long conversations were published in parts, such as J410gdS_0 and J410gdS_27.
 _PART = re.compile(r"(?![A-Z]?[a-z]+_)([A-Za-z0-9]{7})_[0-9]+")
@@ -44,6 +45,8 @@ def message(raw: dict[str, Any]) -> Message:
     role = speaker(raw) or ("user" if raw.get("parts") else "")
     if not role:
         return raw | {"role": ""}  # an item of the Responses API
+    if isinstance(raw.get("content"), list):
+        raw = raw | {"content": list(map(_from_bedrock, raw["content"]))}
     parts = [part for part in dicts(raw.get("parts")) if part.get("type")]  # OpenTelemetry's; Gemini's have no type
     if not parts and ("content" in raw or first(raw, "value", "text", "message") is None):
         return {name: value for name, value in raw.items() if value is not None} | {"role": role}  # Parquet has nulls
@@ -56,9 +59,19 @@ def message(raw: dict[str, Any]) -> Message:
     return without_none(role=role, content=content, tool_calls=calls or None, output_tokens=raw.get("output_tokens"))
 
 
+def _from_bedrock(part: Any) -> Any:
+    """A part of a message, with the calls and results of Bedrock's Converse API as Anthropic spells them."""
+    if call := as_dict(as_dict(part).get("toolUse")):
+        return call | {"type": "tool_use"}
+    if result := as_dict(as_dict(part).get("toolResult")):
+        texts = [dumps(item["json"]).decode() if item.get("json") else item for item in dicts(result.get("content"))]
+        return {"type": "tool_result", "content": texts}
+    return part
+
+
 def speaker(raw: dict[str, Any]) -> str:
     """The role of whoever wrote a message, or "" if it does not say."""
-    spelled = first(raw, *_SPEAKER)
+    spelled = first(raw, *SPEAKERS)
     if spelled is None and raw.get("type") in ("human", "ai", "system", "tool"):  # LangChain's
         spelled = raw["type"]
     role = role_of(spelled)
@@ -75,7 +88,9 @@ def _is_unknown(said: Message) -> bool:
 
 
 def unknown_role(role: str) -> BadRow:
-    return BadRow("a message whose role is not user, assistant, system or tool", repr(role[:20]))
+    return BadRow(
+        "a message whose role is not user, assistant, system or tool. Rename it to one of those", repr(role[:20])
+    )
 
 
 @dataclass(frozen=True)
@@ -165,7 +180,7 @@ def body_fields(body: dict[str, Any], ends_in_reply: bool = False) -> LoggedExch
     if last["role"] != "user":
         problem = unknown_role(last["role"])
     elif not is_understood(body | {"messages": sent}, request):
-        problem = BadRow("the question is in a form that outlen cannot read; name its text with --prompt-column")
+        problem = BadRow("the question is in a form that outlen cannot read. Name its text with --prompt-column")
     return _options(body, request) | known(**asdict(shape_of(request)), answer=answer, sent=sent, no_prompt=problem)
 
 

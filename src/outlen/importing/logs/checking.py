@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,13 +17,22 @@ from outlen.protocols.replies.state import ABORTED, FINISH_REASONS, with_reasoni
 from outlen.protocols.requests.messages import content_text
 from outlen.protocols.requests.parser import parse
 from outlen.protocols.requests.questions import kind_of, question_in, turns_thinking_off
-from outlen.protocols.requests.shape import Count
+from outlen.protocols.requests.shape import Count, Shape
 from outlen.protocols.values import first
 from outlen.traces.masking import mask_text
-from outlen.traces.record import LATER_FIELDS, NOTE_FIELDS, Millis, Trace, fields_of_type, take_fields
+from outlen.traces.record import (
+    LATER_FIELDS,
+    LOG_FIELDS,
+    NOTE_FIELDS,
+    THINKING_ASKED,
+    Millis,
+    Trace,
+    fields_of_type,
+    take_fields,
+)
 
 _STATUSES = {
-    **dict.fromkeys(("ok", "success", "succeeded", "successful", "completed", "complete", "done"), "ok"),
+    **dict.fromkeys(("ok", "success", "succeeded", "successful", "completed", "complete", "done", "finished"), "ok"),
     **dict.fromkeys(("error", "errored", "failure", "failed", "fail", "timeout", "expired"), "error"),
     # 499 is nginx's code for a client that left, and -3 is Helicone's. Its other negative codes are failures.
     **dict.fromkeys(("499", "-3", "incomplete", "pending", "running", "in_progress", "streaming"), "cancelled"),
@@ -43,8 +52,12 @@ _UTC = re.compile(  # days past the 28th need a calendar
     re.ASCII,
 )
 _NOTES = frozenset(NOTE_FIELDS)
-_ASKED = {True: "on", False: "off", None: "default"}
-_OUTCOMES = frozenset({"status", "finish_reason"})
+_OTHER_COUNTS = frozenset({"total_tokens", "reasoning_tokens", "thought"})
+_UNKNOWN = "unknown"  # a status that is none of a trace's three
+_UNKNOWN_STATUS = (
+    "the status does not say whether the request succeeded. Write ok, error or cancelled, or name another column with "
+    "--column status=NAME. If the column means something else, pass --column status=-"
+)
 _REMEMBERED = 10_000
 _ERROR_CHARS = 300  # some servers quote the whole request
 
@@ -61,9 +74,7 @@ def _status(value: Any, locale: Locale) -> str:
         return "cancelled"
     if _FAILURE.search(word[:100]):
         return "error"
-    raise ValueError(
-        "is not ok, error or cancelled, so the row counts as ok; --column status=NAME takes another column"
-    )
+    return _UNKNOWN
 
 
 def _finish_reason(value: Any, _: Locale) -> str:
@@ -96,10 +107,10 @@ def _tools(value: Any, locale: Locale) -> int:
     return len(value) if isinstance(value, list) else values.count(value, locale.decimal)
 
 
-def _samples(value: Any, locale: Locale) -> tuple[int, ...]:
+def _items(value: Any) -> list[Any]:
     if not isinstance(value := values.embedded(value), list):
-        raise ValueError("is not a list of counts")
-    return tuple(values.count(item, locale.decimal) for item in value)
+        raise ValueError("is not a list")
+    return value
 
 
 def _time(value: Any, locale: Locale) -> str:
@@ -109,15 +120,12 @@ def _time(value: Any, locale: Locale) -> str:
 
 
 def _names(value: Any, _: Locale) -> tuple[str, ...]:
-    if type(value) is tuple:  # from a parsed request, and shared by the steps of a conversation
-        return value
-    if not isinstance(value := values.embedded(value), list):
-        raise ValueError("is not a list of names")
-    return tuple(map(values.text, value))
+    # A tuple is from a parsed request, and is shared by the steps of a conversation.
+    return value if type(value) is tuple else tuple(map(values.text, _items(value)))
 
 
 def _thinking_asked(value: Any, _: Locale) -> str:
-    if value not in ("on", "off", "default"):
+    if value not in THINKING_ASKED.values():
         raise ValueError("is not on, off or default")
     return str(value)
 
@@ -125,7 +133,7 @@ def _thinking_asked(value: Any, _: Locale) -> str:
 _COUNTS = ("total_tokens", "reasoning_tokens", *fields_of_type(Count | None))
 _LABELS = tuple(name for name in fields_of_type(str | None) if name not in _NOTES)
 _PARSERS: dict[str, Callable[[Any, Locale], Any]] = {
-    **dict.fromkeys(_LABELS, lambda value, _: (value if type(value) is str else values.text(value)).strip()),
+    **dict.fromkeys(_LABELS, lambda value, _: values.text(value).strip()),
     **dict.fromkeys(_COUNTS, lambda value, locale: values.count(value, locale.decimal)),
     **dict.fromkeys(fields_of_type(Millis | None), _millis),
     "latency_s": lambda value, locale: round(_millis(value, locale, 1e3), 6),
@@ -139,43 +147,55 @@ _PARSERS: dict[str, Callable[[Any, Locale], Any]] = {
     "error": _error,
     "max_tokens": _cap,
     "tools": _tools,
-    "samples": _samples,
+    "samples": lambda value, locale: tuple(values.count(item, locale.decimal) for item in _items(value)),
 }
+_ALL = frozenset(_PARSERS)
+_ON_ARRIVAL = _ALL & {*Shape.__struct_fields__, "group", "origin", "model_asked", "thinking_asked"}
 
 
-def checked(
-    exchange: LoggedExchange, source: RowSource, place: int, names: tuple[str, ...] | None = None
-) -> dict[str, Any]:
-    """The prompt, and the other fields (or those in `names`) with their proper types."""
+def _parsed(cells: Mapping[str, Any], source: RowSource, place: int, with_answer: bool) -> dict[str, Any]:
+    """The prompt and the other fields, with their proper types. Those of the answer are read only if asked for."""
+    prompt, names = cells.get("prompt"), _ALL if with_answer else _ON_ARRIVAL
+    fields: dict[str, Any] = {"prompt": prompt if type(prompt) is str else _prompt(prompt)}
+    for name, cell in cells.items():
+        if name not in names:
+            continue
+        seen = source.parsed[name] if type(cell) is str or type(cell) is int else None
+        if seen and cell in seen:
+            fields[name] = seen[cell]
+            continue
+        try:
+            if not values.is_blank(cell) and (value := _PARSERS[name](cell, source.locale)) is not None:
+                fields[name] = value
+                if seen is not None and len(seen) < _REMEMBERED and len(str(cell)) < 100:
+                    seen[cell] = value
+        except ValueError as error:
+            if name in LATER_FIELDS and not isinstance(error, values.Ambiguous):
+                fields.setdefault("extra", {})[name] = cell  # the user's own, by chance under a name of ours
+            else:
+                _reject(name, cell, error, source, place)
+    return fields
+
+
+def respelled_trace(row: dict[str, Any], source: RowSource, place: int, with_answer: bool) -> Trace:
+    """The trace of a row that outlen wrote, and that has since been through CSV, pandas or an editor."""
+    extra = {name: row.pop(name) for name in list(row) if name not in (*LOG_FIELDS, "format_version")}
+    texts = {name: row.pop(name) for name in _LABELS if isinstance(row.get(name), str)}  # even "none" is text here
+    fields = _parsed(row, source, place, with_answer) | texts
+    if fields.get("status") == _UNKNOWN:
+        raise BadRow(_UNKNOWN_STATUS, _shown(row["status"]))
+    extra |= fields.pop("extra", {})
+    return Trace(**fields | take_fields(extra, _NOTES), extra=extra or None)
+
+
+def checked(exchange: LoggedExchange, source: RowSource, place: int, with_answer: bool) -> dict[str, Any]:
+    """The fields that an exchange states. Raises BadRow if it has no prompt, or is no generation."""
     if "route" in exchange and _NOT_GENERATION.search(str(exchange["route"])):
         raise BadRow("not a text generation")
     if "no_prompt" in exchange:
         raise exchange["no_prompt"]
-    fields: dict[str, Any] = {"prompt": _prompt(exchange.get("prompt"))}
-    is_ours = "format_version" in exchange
-    for name, cell in exchange.items():
-        if name not in _PARSERS or (names and name not in names):
-            continue
-        value: Any = cell
-        seen = source.parsed[name] if type(value) is str and not is_ours else None
-        if seen and value in seen:
-            fields[name] = seen[value]
-            continue
-        if is_ours and name in _LABELS and isinstance(value, str):  # in a CSV file that we wrote, even "none" is text
-            fields[name] = value
-            continue
-        if values.is_blank(value):
-            continue
-        try:
-            fields[name] = _PARSERS[name](value, source.locale)
-            if seen is not None and len(seen) < _REMEMBERED and len(value) < 100:
-                seen[value] = fields[name]
-        except ValueError as error:
-            if name in LATER_FIELDS and not isinstance(error, values.Ambiguous):
-                fields.setdefault("extra", {})[name] = value  # the user's own, by chance under a name of ours
-            else:
-                _reject(name, value, error, source, place)
-    if not (is_ours or "sent" in exchange):
+    fields = _parsed(exchange, source, place, with_answer)
+    if "sent" not in exchange:
         _read_lone_prompt(fields)
     return fields
 
@@ -195,11 +215,9 @@ def _read_lone_prompt(fields: dict[str, Any]) -> None:
 
 
 def _prompt(value: Any) -> str:
-    if isinstance(value, str):
-        return value
     if isinstance(value, bytes):
         return value.decode("utf-8", "replace")
-    if type(value) not in (int, float) or value != value:
+    if not (isinstance(value, str) or type(value) in (int, float)) or value != value:
         raise BadRow(NO_PROMPT)
     return values.text(value)
 
@@ -211,9 +229,9 @@ def _reject(name: str, value: Any, error: ValueError, source: RowSource, place: 
         if not name.endswith(("_ms", "_s")):
             raise OutlenError(
                 f"{source.name}, {source.unit} {place}: {name} is {value.strip()}, and nothing in the file shows "
-                "whether that mark is for decimals or thousands. Pass --decimal . or --decimal ,"
+                "whether that mark is for decimals or thousands. Pass --decimal '.' or --decimal ','."
             ) from None
-        reason = f"{name} may have a decimal mark or a thousands mark; pass --decimal"
+        reason = f"{name} may have a decimal mark or a thousands mark. To say which, pass --decimal"
     elif name == "output_tokens":
         raise BadRow(f"the token count {error}", _shown(value)) from None
     source.report.drop(source.name, place, reason, _shown(value), source.unit)
@@ -224,52 +242,58 @@ def _shown(value: Any) -> str:
     return spelled if len(spelled) <= 30 else spelled[:27] + "..."
 
 
-def to_trace(exchange: LoggedExchange, source: RowSource, place: int, counter: TokenCounter) -> Trace:
+def to_trace(counter: TokenCounter, exchange: LoggedExchange, source: RowSource, place: int) -> Trace:
     """The trace of an exchange. Raises BadRow if it has no prompt or no length."""
     if "several" in exchange:  # the count is the sum of several choices
         exchange.pop("output_tokens", None)
-    fields = checked(exchange, source, place)
+    fields = checked(exchange, source, place, with_answer=True)
+    if not (fields["prompt"].strip() or fields.get("context_chars")):
+        raise BadRow("an empty prompt")
+    if "kind" not in fields:
+        fields["kind"] = kind_of(fields["prompt"], fields.get("system"))
     if "latency_s" in fields:
         fields.setdefault("latency_ms", fields.pop("latency_s"))
-    total, reasoning = fields.pop("total_tokens", None), fields.pop("reasoning_tokens", None)
-    is_ours = "format_version" in exchange
-    if not is_ours:
-        _complete(fields)
-        if fields.get("output_tokens") == 0 and exchange.get("answer"):  # loggers write 0 where they have no count
-            del fields["output_tokens"]
-        if reasoning and "output_tokens" in fields:
-            count, asked = fields["output_tokens"], fields.get("prompt_tokens")
-            fields["output_tokens"] = min(with_reasoning(count, reasoning, asked, total), 2**31 - 1)
-        if (reasoning or "thought" in exchange) and "thinking_asked" not in fields:
-            fields |= {"thinking": True, "thinking_asked": _ASKED[fields.get("thinking")]}
-        if "output_tokens" not in fields and fields.get("status") != "error":
-            fields |= _length(exchange, fields, total, source, counter)
-        if fields.get("output_tokens") == 0 and "conversation" not in exchange and _OUTCOMES.isdisjoint(fields):
-            raise BadRow(
-                "0 tokens, and nothing says whether the request failed; name the column with --column status=NAME"
-            )
-        if ("max_tokens" in fields or "ignore_eos" in fields) and _was_cut_off(fields):
-            fields["finish_reason"] = "length"
+    if "status" in fields or "finish_reason" in fields or "error" in fields:
+        _check_status(fields, exchange.get("status"), is_finished="conversation" in exchange)
+    if not (fields.get("output_tokens") and _OTHER_COUNTS.isdisjoint(exchange)):
+        _settle_length(fields, exchange, source, counter)
+    if ("max_tokens" in fields or "ignore_eos" in fields) and _was_cut_off(fields):
+        fields["finish_reason"] = "length"
     if "extra" in exchange or "extra" in fields:
-        extra = exchange.get("extra", {}) | fields.get("extra", {})
-        if not is_ours:
-            extra = _kept(extra, exchange, source)
+        extra = _kept(exchange.get("extra", {}) | fields.get("extra", {}), exchange, source)
         fields |= take_fields(extra, _NOTES)
         fields["extra"] = extra or None
     return Trace(**fields)
 
 
-def _complete(fields: dict[str, Any]) -> None:
-    """Add the kind and the status, which outlen's own collectors would have written."""
-    if not (fields["prompt"].strip() or fields.get("context_chars")):
-        raise BadRow("an empty prompt")
-    if "kind" not in fields:
-        fields["kind"] = kind_of(fields["prompt"], fields.get("system"))
+def _check_status(fields: dict[str, Any], spelled: Any, is_finished: bool) -> None:
+    """Bring the status into line with the error and the finish reason. An unknown one needs one of those."""
     status, reason = fields.get("status", "ok"), fields.get("finish_reason")
-    if status == "ok" and (fields.get("error") or reason in ABORTED):
+    if status in ("ok", _UNKNOWN) and (fields.get("error") or reason in ABORTED):
         fields["status"] = "error"
+    elif status == _UNKNOWN:
+        if not (reason or is_finished):
+            raise BadRow(_UNKNOWN_STATUS, _shown(spelled))
+        fields["status"] = "ok"
     elif status == "cancelled" and reason == "length":  # some logs call an answer that reached its cap incomplete
         fields["status"] = "ok"
+
+
+def _settle_length(fields: dict[str, Any], exchange: LoggedExchange, source: RowSource, counter: TokenCounter) -> None:
+    """Add the reasoning to the answer's count, or work out a count that is missing."""
+    total, reasoning = fields.pop("total_tokens", None), fields.pop("reasoning_tokens", None)
+    if fields.get("output_tokens") == 0 and exchange.get("answer"):  # loggers write 0 where they have no count
+        del fields["output_tokens"]
+    if reasoning and "output_tokens" in fields:
+        count, asked = fields["output_tokens"], fields.get("prompt_tokens")
+        fields["output_tokens"] = min(with_reasoning(count, reasoning, asked, total), 2**31 - 1)
+    if (reasoning or "thought" in exchange) and "thinking_asked" not in fields:
+        fields |= {"thinking": True, "thinking_asked": THINKING_ASKED[fields.get("thinking")]}
+    if "output_tokens" not in fields and fields.get("status") != "error":
+        fields |= _length(exchange, fields, total, source, counter)
+    has_outcome = "status" in fields or "finish_reason" in fields or "conversation" in exchange
+    if fields.get("output_tokens") == 0 and not has_outcome:
+        raise BadRow("0 tokens, and nothing says whether the request failed. Name the column with --column status=NAME")
 
 
 def _was_cut_off(fields: dict[str, Any]) -> bool:
@@ -299,11 +323,11 @@ def _length(
             "id": fields.get("id", derived_id),
         }
     if "several" in exchange:
-        raise BadRow("several answers share one count, and their text was not logged")
+        raise BadRow("several answers share one count, and their text was not logged. Log one answer a request")
     if fields.get("status") == "cancelled":
         return {}
     _name_counts(exchange, source)
-    advice = "no token count and no answer; if they have unusual names, use --tokens-column or --column"
+    advice = "no token count and no answer. If they have unusual names, use --tokens-column or --column"
     raise BadRow(exchange.get("no_length", advice))
 
 

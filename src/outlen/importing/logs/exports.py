@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from outlen.common.jsontext import dumps
-from outlen.importing.exchange import BadRow, LoggedExchange, Message, known, without_none
+from outlen.importing.exchange import BadRow, LoggedExchange, Message, known
 from outlen.importing.logs import chats
 from outlen.importing.logs.bodies import answer_text, usage_fields
 from outlen.protocols.requests.messages import ROLES, content_text
 from outlen.protocols.requests.options import token_cap
-from outlen.protocols.values import as_dict, dicts, first
+from outlen.protocols.values import as_dict, dicts, first, without_none
 from outlen.traces.record import prompt_key
 
 Node = dict[str, Any]

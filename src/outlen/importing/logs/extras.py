@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from outlen.importing import values
+from outlen.importing.columns import SPEAKERS
 from outlen.importing.context import RowSource
 from outlen.importing.exchange import LoggedExchange
 from outlen.importing.logs.chats import speaker
@@ -30,7 +31,6 @@ _TEXT = re.compile(
 # The last word says what a field is: `previous_answer` is an answer, and `answer_language` is a label.
 _LAST_WORD = re.compile(r"[A-Z]?[a-z]{2,}(?=[^A-Za-z]*[A-Za-z]?$)|[A-Z]{2,}(?=[^A-Za-z]*$)")
 _LABEL = re.compile(r"id|type|kind|status|name|model|time|at|date|format|version|language|category|topic|source|by")
-_SPEAKERS = frozenset({"role", "from", "speaker", "author", "sender"})
 _MAX_CHARS = 200
 _COUNT = re.compile(r"tok|len|count|usage", re.IGNORECASE)
 _OTHER_COUNT = re.compile(
@@ -122,7 +122,7 @@ class _Scrubber:
         return _GONE
 
     def _scrub_members(self, name: str, members: dict[Any, Any]) -> Any:
-        is_turn = not _SPEAKERS.isdisjoint(members) and "value" in members
+        is_turn = not members.keys().isdisjoint(SPEAKERS) and "value" in members
         is_text = is_turn or _doubt(name)  # and then so is all that it holds
         left = {}
         for key, item in members.items():

@@ -11,11 +11,11 @@ from typing import Any
 
 from outlen.common.jsontext import loads
 from outlen.importing import values
-from outlen.importing.exchange import LoggedExchange, Message, known, without_none
+from outlen.importing.exchange import LoggedExchange, Message, known
 from outlen.importing.logs import chats
 from outlen.importing.logs.bodies import answer_text, reply_fields, usage_fields
 from outlen.protocols.requests.messages import as_list
-from outlen.protocols.values import as_dict, dicts, first
+from outlen.protocols.values import as_dict, dicts, first, without_none
 
 _EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 # LiteLLM gives its own functions' names, with an "a" if they are asynchronous.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from outlen.importing import values
-from outlen.importing.columns import ONE_MESSAGE, OPTIONS, PROMPT_HOLDERS, ColumnMap, listed, map_columns
-from outlen.importing.exchange import NO_PROMPT, UNKNOWN_LAYOUT, BadRow, LoggedExchange, known, without_none
+from outlen.importing.columns import OPTIONS, PROMPT_HOLDERS, ColumnMap, listed, map_columns
+from outlen.importing.exchange import NO_PROMPT, ONE_MESSAGE, UNKNOWN_LAYOUT, BadRow, LoggedExchange, known
 from outlen.importing.logs import bodies, chats, extras
 from outlen.protocols.requests.messages import ROLES, content_text
-from outlen.protocols.values import as_dict, dicts
+from outlen.protocols.values import as_dict, dicts, without_none
 
 _DEPTH = 4  # of a body in a row
 _INDEX = re.compile(r"-?[0-9]{1,9}")
@@ -43,12 +43,11 @@ def exchanges(row: dict[str, Any], columns: ColumnMap, every_answer: bool) -> It
 
 def _cells(row: dict[str, Any], columns: ColumnMap) -> LoggedExchange:
     """The cells that are not empty, under their fields' names or in `extra`."""
-    cells, extra = {}, {}
+    cells: Any = {}
+    extra = {}
     for field, name in columns.fields.items():
-        if (value := row[name]) is not None and value != "":
-            cells[field] = value
-    for field, path in columns.paths.items():
-        if (value := _dig(row, path)) is not None:
+        value = row[name] if name in row else _dig(row, name.split("."))
+        if value is not None and value != "":
             cells[field] = value
     for name in columns.extras:
         if (value := row[name]) is not None and value != "":
@@ -57,7 +56,7 @@ def _cells(row: dict[str, Any], columns: ColumnMap) -> LoggedExchange:
         cells["extra"] = extra
     if columns.count_source and not values.is_blank(cells.get("output_tokens")):
         cells.setdefault("count_source", columns.count_source)
-    return cast(LoggedExchange, cells)
+    return cells  # type: ignore[no-any-return]
 
 
 def _dig(value: Any, path: Iterable[str]) -> Any:
@@ -83,13 +82,14 @@ def _is_simple(found: LoggedExchange) -> bool:
 
 def _check_speaker(row: dict[str, Any], columns: ColumnMap, every_answer: bool) -> None:
     """Refuse a row that is one message, if its text would pass for a prompt, or its answer is in another row."""
-    path = columns.paths.get("prompt", ())
+    name = columns.fields.get("prompt", "")
+    path = name.split(".") if name in columns.nested else []
     holders = [as_dict(_dig(row, path[:end])) for end in range(1, len(path))]
     if columns.speaker:
         holders.append({"role": row[columns.speaker]})
     role = next((role for role in map(chats.speaker, reversed(holders)) if role in ROLES), None)
     if role and every_answer and columns.speaker and not columns.has_length:
-        raise BadRow(f"{UNKNOWN_LAYOUT}: {ONE_MESSAGE}")
+        raise BadRow(ONE_MESSAGE)
     if role in ("assistant", "tool", "system"):
         raise BadRow("not a user's message, so it is no prompt", f"its role is {role}")
 
@@ -97,7 +97,7 @@ def _check_speaker(row: dict[str, Any], columns: ColumnMap, every_answer: bool) 
 def _with_bodies(found: LoggedExchange, row: dict[str, Any], columns: ColumnMap) -> LoggedExchange:
     """Put the request's body and the server's reply in their places, wherever the row has them."""
     cells, extra = cast(dict[str, Any], found), found.pop("extra", {})
-    names = {field: columns.fields[field] for field in _TEXTS if field in cells and field in columns.fields}
+    names = {field: columns.fields[field] for field in _TEXTS if field in cells and columns.fields[field] in row}
     # The columns that should hold them are searched first. Texts, and what the user named, stay as they are.
     nested = {name: row[name] for field, name in names.items() if field != "messages"} | extra
     has_text = isinstance(values.embedded(cells.get("prompt")), str | list) or "messages" in cells
@@ -150,7 +150,7 @@ def _samples(found: LoggedExchange, columns: ColumnMap) -> list[LoggedExchange]:
         name = columns.fields.get("answer", "NAME")
         raise BadRow(
             "the answer is a list of texts, which may be several answers or the pieces of one. For the first, pass "
-            f"--column answer={name}.0; for pieces, name their count with --tokens-column"
+            f"--column answer={name}.0. For pieces, name their count with --tokens-column"
         )
     return [found]
 
@@ -176,7 +176,7 @@ def _answers(
         found = chats.body_fields(settings | asked | {"system": found.pop("system", None)}, ends_in_reply=True) | found
     elif settings:
         found = chats.option_fields(settings) | found
-    if "prompt" not in found and "prompt" in columns.fields and row[columns.fields["prompt"]] == "":
+    if "prompt" not in found and "prompt" in columns.fields and row.get(columns.fields["prompt"]) == "":
         found["prompt"] = ""
     elif "prompt" not in found:
         found["no_prompt"] = _why_no_prompt(row, columns, every_answer)
@@ -200,7 +200,7 @@ def _why_no_prompt(row: dict[str, Any], columns: ColumnMap, needs_length: bool) 
     """The reason, with the flags that would read the row if there are any."""
     fields = f"the fields are {listed(row)}"
     if columns.missing:
-        return BadRow(f"{NO_PROMPT}; no field named {columns.missing[0]!r}", fields)
+        return BadRow(f"{NO_PROMPT}, since no field is named {columns.missing[0]!r}. Name another", fields)
     leaves = list(itertools.islice(extras.leaves(row), 1000))
     texts = {role: path for path, role, _ in reversed(leaves) if path.endswith(("text", "content", "value"))}
     counts = [path for path, role, value in leaves if role == "assistant" and extras.is_likely_count(path, value)]
@@ -208,15 +208,15 @@ def _why_no_prompt(row: dict[str, Any], columns: ColumnMap, needs_length: bool) 
         flags = f"--prompt-column {texts['user']}"
         if needs_length:
             flags += f" --tokens-column {counts[0]}" if counts else f" --column answer={texts['assistant']}"
-        return BadRow(f"{UNKNOWN_LAYOUT}; flags can name the way to a row's first exchange", flags)
+        return BadRow(f"{UNKNOWN_LAYOUT}. To read each row's first exchange, pass the options shown", flags)
     if "user" in texts or "assistant" in texts:
-        return BadRow(f"{UNKNOWN_LAYOUT}: {ONE_MESSAGE}")
-    if columns.has_prompt and not any(as_dict(values.embedded(row[name])) for name in columns.fields.values()):
+        return BadRow(ONE_MESSAGE)
+    if columns.has_prompt and not any(as_dict(values.embedded(row.get(name))) for name in columns.fields.values()):
         return BadRow(NO_PROMPT)
     if any("." in path for path, _, _ in leaves):
-        advice = "if a row has a prompt and its count, name them, as in --prompt-column a.b --tokens-column a.c"
-        return BadRow(f"{UNKNOWN_LAYOUT}; {advice}", f"the fields are {listed(path for path, _, _ in leaves)}")
-    return BadRow(f"{NO_PROMPT}; name its field with --prompt-column", fields)
+        advice = "If a row has a prompt and its count, name them, as in --prompt-column a.b --tokens-column a.c"
+        return BadRow(f"{UNKNOWN_LAYOUT}. {advice}", f"the fields are {listed(path for path, _, _ in leaves)}")
+    return BadRow(f"{NO_PROMPT}. Name its field with --prompt-column", fields)
 
 
 def _unnested(cells: LoggedExchange, columns: ColumnMap) -> tuple[LoggedExchange, list[dict[str, Any]]]:
@@ -240,7 +240,7 @@ def _unnested(cells: LoggedExchange, columns: ColumnMap) -> tuple[LoggedExchange
     if not any(chats.message(item)["role"] or "type" in item for item in messages):
         messages = []
     if isinstance(listed_messages, str) and found.keys().isdisjoint(PROMPT_HOLDERS) and "prompt" not in inner:
-        raise BadRow("the messages are not a list in JSON; if they are a plain prompt, name it with --prompt-column")
+        raise BadRow("the messages are not a list in JSON. If they are a plain prompt, name it with --prompt-column")
     # A table holds a conversation as JSON text. Taken for a prompt, it would store every earlier turn.
     cell = found.get("prompt")
     prompt = values.embedded(cell)
@@ -254,7 +254,7 @@ def _unnested(cells: LoggedExchange, columns: ColumnMap) -> tuple[LoggedExchange
     elif isinstance(cell, list):
         if len(cell) > 1 and not all(isinstance(part, dict) and "type" in part for part in cell):
             raise BadRow(
-                "the prompt is a list that does not say who spoke; name one item, as in --prompt-column NAME.-1"
+                "the prompt is a list that does not say who spoke. Name one item, as in --prompt-column NAME.-1"
             )
         found["prompt"] = content_text(cell)
     return _merged(inner, found, "output_tokens" in columns.chosen), messages

@@ -13,7 +13,7 @@ from outlen.protocols.client.sending import Address, describe_failure, json_obje
 from outlen.protocols.client.writing import Chat, for_ollama, for_openai
 from outlen.protocols.requests.routes import OLLAMA_CHAT, OPENAI_CHAT, Protocol, Server
 from outlen.protocols.requests.shape import Request
-from outlen.protocols.values import JsonObject, as_str, dicts
+from outlen.protocols.values import JsonObject, as_str, dicts, without_none
 
 _PROBE_TIMEOUT_S = 20
 _LOADING_WAIT_S = 120
@@ -82,9 +82,9 @@ class Backend:
         if self.protocol is OLLAMA_CHAT:
             # Without `truncate`, Ollama silently answers what is left of a prompt that is too long.
             think = _ollama_effort(request) or request.thinking
-            settings = _without_none(options=_without_none(num_predict=cap, seed=seed), truncate=False, think=think)
+            settings = without_none(options=without_none(num_predict=cap, seed=seed), truncate=False, think=think)
             return body | for_ollama(chat) | settings
-        settings = _without_none(**{self.cap_field: cap}, seed=seed)
+        settings = without_none(**{self.cap_field: cap}, seed=seed)
         if self.ask_usage:
             settings["stream_options"] = {"include_usage": True}
         return body | for_openai(chat) | settings | self._thinking_settings(request)
@@ -99,8 +99,8 @@ class Backend:
         else:
             effort = request.thinking_effort
         # Some servers read the effort themselves, and others only hand it to the LLM's template.
-        template = _without_none(enable_thinking=request.thinking, reasoning_effort=effort)
-        settings = _without_none(chat_template_kwargs=template or None, reasoning_effort=effort)
+        template = without_none(enable_thinking=request.thinking, reasoning_effort=effort)
+        settings = without_none(chat_template_kwargs=template or None, reasoning_effort=effort)
         if request.thinking_budget and self.server in _BUDGET_FIELDS:
             settings[_BUDGET_FIELDS[self.server]] = request.thinking_budget
         return settings
@@ -129,10 +129,6 @@ def _ollama_effort(request: Request) -> str | None:
     """The nearest of Ollama's three efforts, if the request asks to think with one."""
     effort = request.thinking_effort if request.thinking else None
     return effort and _NEAREST_ON_OLLAMA.get(effort, effort)
-
-
-def _without_none(**fields: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 async def discover(session: aiohttp.ClientSession, address: Address, model: str | None) -> Backend:
