@@ -179,10 +179,11 @@ def stream_traces(
     # Nothing is stored here, so any column can be asked about. Wrong usage is reported before a file is looked for.
     options = options or ReadOptions()
     options = replace(options, keep=(*options.keep, *parse_where(where)))
-    data: Data = paths_or_records(paths)
-    files, is_sample = [] if isinstance(data, Records) else list_files(data), False
+    data = paths_or_records(paths)
+    files: list[Path] = []
+    is_sample = False
     if not isinstance(data, Records):
-        name = check_name(domain or GENERAL, "domain")
+        name, files = check_name(domain or GENERAL, "domain"), list_files(data)
         if not files:
             files, is_sample = _files_of(name)
             domain = None  # a file in a domain's folder belongs to that domain, whatever its rows say
