@@ -1,11 +1,14 @@
 """Command lines that could be misread are usage errors, in every command."""
 
+import dataclasses
+
 import pytest
 import typer
 from typer.core import TyperOption
 
 from outlen.cli import app
 from outlen.proxy import server
+from outlen.proxy.options import ServeOptions
 
 
 def options_of_one_value(command, path=()):
@@ -64,3 +67,8 @@ def test_backends_follow_one_flag_or_several_in_their_order(cli, served):
 def test_a_prompt_may_follow_an_option_or_look_like_one(cli):
     assert cli("predict", "bundled/general", "--variant", "text", "Why?").code == 0
     assert cli("predict", "bundled/general", "--variant", "text", "--", "--variant").code == 0
+
+
+def test_every_option_of_serve_reaches_the_server():
+    flags = {parameter.name for parameter in typer.main.get_command(app).commands["serve"].params}
+    assert flags - {"config", "as_json"} == {field.name for field in dataclasses.fields(ServeOptions)}

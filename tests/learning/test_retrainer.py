@@ -24,7 +24,7 @@ from outlen.proxy.queue.predicting import open_predicting
 from outlen.release.promotion import rollback
 from outlen.traces.record import Trace
 from outlen.traces.store import TraceWriter, default_file, locked
-from outlen.zoo.aliases import move_alias, promote_refreshed
+from outlen.zoo.aliases import move_alias, move_if_unchanged
 from outlen.zoo.index import Move
 from outlen.zoo.stores.folder import Folder
 from support.proxy import Backend, Running, chat, until
@@ -121,7 +121,7 @@ def test_a_child_that_fails_is_reported_and_leaves_nothing(serving, monkeypatch,
 
 
 def first_promotion(zoo, version):
-    promote_refreshed(zoo, "chat", Move("production", version, None, "refresh"), zoo.index().listing("chat"))
+    move_if_unchanged(zoo, "chat", Move("production", version, None, "refresh"), zoo.index().listing("chat"))
 
 
 def test_it_follows_promotions_and_rollbacks_and_survives_a_bad_model(serving, tmp_path, home):

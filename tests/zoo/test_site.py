@@ -12,7 +12,7 @@ import outlen
 from outlen.common.home import bundled
 from outlen.errors import OutlenError
 from outlen.zoo import site
-from outlen.zoo.aliases import move_alias, promote_refreshed
+from outlen.zoo.aliases import move_alias, move_if_unchanged
 from outlen.zoo.index import Move
 from outlen.zoo.publish import remove_version
 from outlen.zoo.resolve import writable_zoo
@@ -229,7 +229,7 @@ def test_a_rollback_still_holds_once_its_only_version_is_removed(cli, tmp_path, 
     add(zoo, tmp_path / "a")
     store = Folder(zoo)
     move = Move("production", 1, None, "refresh", starting_model="bundled/code:1")
-    promote_refreshed(store, "toy", move, store.index().listing("toy"))
+    move_if_unchanged(store, "toy", move, store.index().listing("toy"))
     cli("zoo", "rollback", "toy", "--zoo", zoo)
     remove_version(store, "toy", 1)
     assert outlen.follow("toy@production", zoo=zoo, interval=None).model.found.ref == "bundled/code:1"

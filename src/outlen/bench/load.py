@@ -18,8 +18,8 @@ from outlen.bench.measuring import (
     Distribution,
     Phase,
     RequestRecord,
-    Workload,
-    describe_workload,
+    Setup,
+    describe_setup,
     distribution,
     draw,
     make_request,
@@ -38,8 +38,8 @@ _LATE_S = 0.1
 class LoadOptions(BenchOptions):
     requests: int
     arrivals: str  # burst or poisson
-    rate: float | None  # requests a second; otherwise `load` sets it
-    load: float
+    rate: float | None = None  # requests a second; otherwise `load` sets it
+    load: float = 0.8
 
 
 class ClassResult(Struct, frozen=True):
@@ -61,7 +61,7 @@ class PhaseResult(Struct, frozen=True):
     requests: list[RequestRecord]
 
 
-class LoadWorkload(Workload, frozen=True):
+class LoadSetup(Setup, frozen=True):
     requests: int
     rate_per_s: float | None
     thresholds: tuple[int, ...]
@@ -72,7 +72,7 @@ class LoadResult(Struct, frozen=True, kw_only=True):
 
     format_version: int = 1
     interrupted: bool
-    workload: LoadWorkload
+    workload: LoadSetup
     phases: dict[str, PhaseResult]
     warnings: list[str]
 
@@ -104,7 +104,7 @@ class LoadTest:
             self.ended += 1
             on_progress()
 
-        async with connect(address, options.model, options.timeout_s, notify) as connection:
+        async with connect(address, options.model, options.timeout, notify) as connection:
             await connection.warm_up()
 
             notify(f"Sending {options.requests:,} requests one at a time.")
@@ -146,10 +146,10 @@ class LoadTest:
         alone = [record for record in phases["serial"] if record.status == "ok" and record.output_tokens is not None]
         classes = {record.index: LABELS[class_of(record.output_tokens or 0)] for record in alone}
         backend = self.phases["serial"].connection.backend
-        workload = describe_workload(backend, self.options, self.options.arrivals, self.rows, phases["serial"])
+        workload = describe_setup(backend, self.options, self.options.arrivals, self.rows, phases["serial"])
         return LoadResult(
             interrupted=interrupted,
-            workload=LoadWorkload(
+            workload=LoadSetup(
                 **asdict(workload), requests=self.options.requests, rate_per_s=self.rate, thresholds=THRESHOLDS
             ),
             phases={name: _phase_result(records, classes) for name, records in phases.items()},

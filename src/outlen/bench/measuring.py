@@ -38,12 +38,12 @@ UNKNOWN = "unknown"
 class BenchOptions:
     """The options that both commands have."""
 
-    model: str | None
+    model: str | None = None
     max_tokens: int
-    timeout_s: float
+    timeout: float  # seconds
     seed: int
     unique: bool  # whether each request is tagged, so that no prompt is cached
-    hardware: str | None  # the server's, in the user's words
+    hardware: str | None = None  # the server's, in the user's words
 
 
 def draw(rows: Sequence[PromptRow], count: int, seed: int) -> list[PromptRow]:
@@ -176,7 +176,7 @@ class Hardware(Struct, frozen=True):
     loopback: bool
 
 
-class Workload(Struct, frozen=True):
+class Setup(Struct, frozen=True):
     """All that is needed to repeat a test, or to judge whether two can be compared."""
 
     time: str
@@ -196,11 +196,11 @@ class Workload(Struct, frozen=True):
     prompts_could_be_cached: bool
 
 
-def describe_workload(
+def describe_setup(
     backend: Backend, options: BenchOptions, arrivals: str, rows: Sequence[PromptRow], records: Sequence[RequestRecord]
-) -> Workload:
+) -> Setup:
     loopback = urlsplit(backend.address.url).hostname in ("localhost", "127.0.0.1", "::1")
-    return Workload(
+    return Setup(
         time=now(),
         backend=backend.address.url,
         server=backend.server_name,
@@ -212,7 +212,7 @@ def describe_workload(
         input_chars=distribution([shape_of(row.request).context_chars or 0 for row in rows]),
         input_tokens=distribution([record.prompt_tokens for record in records if record.prompt_tokens]),
         max_tokens=options.max_tokens,
-        timeout_s=options.timeout_s,
+        timeout_s=options.timeout,
         arrivals=arrivals,
         seed=options.seed,
         prompts_could_be_cached=not options.unique,

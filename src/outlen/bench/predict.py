@@ -4,8 +4,7 @@ import gc
 import json
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from time import perf_counter_ns
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -13,7 +12,7 @@ import numpy as np
 from onnxmltools import convert_xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
 
-from outlen.bench.features import built_in, sized_prompts
+from outlen.bench.timing import Case, built_in, sized_prompts, take_turns, timed
 from outlen.common.classes import THRESHOLDS
 from outlen.common.home import bundled
 from outlen.importing.read import iter_traces
@@ -27,8 +26,6 @@ from outlen.zoo.resolve import Found
 
 KIB, MB = 1024, 1_000_000
 TREES = "paper recipe, trees alone"
-_COLD = ", cold caches"
-_TURNS, _BATCH = 25, 200
 _MORE_THAN_CACHES = 128 << 20
 
 
@@ -57,36 +54,6 @@ class PredictTimings:
     rows: list[CaseTiming]
     predictions_per_s: float  # by `predict_many`, at 1 KiB
     checks: list[AgreementCheck]
-
-
-@dataclass
-class _Case:
-    """One thing to time. `timed` takes one of `arguments`, and returns the nanoseconds that it took."""
-
-    name: str
-    size: int
-    timed: Callable[[Any], int]
-    arguments: Sequence[Any]
-    times: list[int] = field(default_factory=list)
-
-    def take_turn(self, seconds: float, empty_caches: Callable[[], object]) -> None:
-        deadline = perf_counter_ns() + seconds * 1e9
-        self.timed(self.arguments[0])
-        while True:
-            if self.name.endswith(_COLD):
-                empty_caches()
-            self.times.append(self.timed(self.arguments[len(self.times) % len(self.arguments)]))
-            if perf_counter_ns() >= deadline:
-                return
-
-
-def _timed(call: Callable[[Any], object]) -> Callable[[Any], int]:
-    def nanoseconds(argument: Any) -> int:
-        start = perf_counter_ns()
-        call(argument)
-        return perf_counter_ns() - start
-
-    return nanoseconds
 
 
 def _paper_trees() -> Callable[[Any], object]:
@@ -122,45 +89,43 @@ def run(found: Found, pieces: Sequence[str] | None, seconds: float) -> PredictTi
     prompts = {size: [data.decode() for data in sized_prompts(pieces, size)] for size in (100, KIB, 16 * KIB, MB)}
     typical = prompts[KIB]
     feeds = [{"float_input": lexical.matrix([prompt])} for prompt in typical]
-    model, trees = Model(found), _timed(_paper_trees())
-    name, predict = model.variant, _timed(model.predict)
+    model, trees = Model(found), _paper_trees()
+    name, predict = model.variant, timed(model.predict)
     engine_cases, checks = _compare_engines(found, model, typical)
     other_variants = [other for other in found.manifest.variants if other != name]
     cases = [
-        _Case(TREES, KIB, trees, feeds),
-        *(_Case(name, size, predict, prompts[size]) for size in prompts),
+        Case(TREES, KIB, timed(trees), feeds),
+        *(Case(name, size, predict, prompts[size]) for size in prompts),
         *_body_cases(model, typical),
         *engine_cases,
         *_learner_cases(model, typical),
-        *(_Case(other, KIB, _timed(Model(found, other).predict), typical) for other in other_variants),
-        _Case(TREES + _COLD, KIB, trees, feeds),
-        _Case(name + _COLD, KIB, predict, typical),
+        *(Case(other, KIB, timed(Model(found, other).predict), typical) for other in other_variants),
     ]
-    batch = _Case(f"{name}, predict_many", KIB, _timed(model.predict_many), [typical[:_BATCH]])
+    cold = _cold_cases([(TREES, trees, feeds), (name, model.predict, typical)])
+    batch = Case(f"{name}, predict_many", KIB, timed(model.predict_many), [typical])
     checks.append(_check_batches(model, typical))
+    gc.collect()
+    take_turns([*cases, *cold, batch], seconds)
+    rows, rate = _timings(cases) + _timings(cold), len(typical) * 1e6 / batch.microseconds(50)
+    return PredictTimings(found.ref, name, model.engine, lexical.IMPLEMENTATION, rows, rate, checks)
 
-    _take_turns([*cases, batch], seconds)
-    rate = len(batch.arguments[0]) * 1e9 / float(np.median(batch.times))
-    return PredictTimings(found.ref, name, model.engine, lexical.IMPLEMENTATION, _timings(cases), rate, checks)
 
-
-def _body_cases(model: Model, prompts: Sequence[str]) -> list[_Case]:
+def _body_cases(model: Model, prompts: Sequence[str]) -> list[Case]:
     """An agent's 20 messages: decoded already, and from their bytes in each way. The large body has long results."""
-    name, predict = f"{model.variant}, an agent's 20 messages", _timed(model.predict)
     bodies = [agent_body(prompts, seed).encode() for seed in range(50)]
     large = agent_body([data.decode() for data in sized_prompts(prompts, MB // 11)], 0).encode()
     size = len(bodies[0])
     return [
         # Decoded just before, as in a server, and outside the time taken.
-        _Case(name, size, lambda body: predict(json.loads(body)), bodies),
-        _Case("the same, with json.loads", size, _timed(lambda body: model.predict(json.loads(body))), bodies),
-        _Case("the same, by predict_json", size, _timed(model.predict_json), bodies),
-        _Case("the same, only decoded by msgspec", size, _timed(msgspec.json.decode), bodies),
-        _Case("a large one, by predict_json", len(large), _timed(model.predict_json), [large]),
+        Case(f"{model.variant}, an agent's 20 messages", size, timed(model.predict, json.loads), bodies),
+        Case("the same, with json.loads", size, timed(lambda body: model.predict(json.loads(body))), bodies),
+        Case("the same, by predict_json", size, timed(model.predict_json), bodies),
+        Case("the same, only decoded by msgspec", size, timed(msgspec.json.decode), bodies),
+        Case("a large one, by predict_json", len(large), timed(model.predict_json), [large]),
     ]
 
 
-def _compare_engines(found: Found, model: Model, prompts: Sequence[str]) -> tuple[list[_Case], list[AgreementCheck]]:
+def _compare_engines(found: Found, model: Model, prompts: Sequence[str]) -> tuple[list[Case], list[AgreementCheck]]:
     """A case for each engine, and a check that they agree. Both lists are empty where there is no C engine."""
     name, spec = model.variant, found.manifest.variants[model.variant]
     native = native_engine(model.read(spec.weights), spec.weights) if spec.weights else None
@@ -168,8 +133,8 @@ def _compare_engines(found: Found, model: Model, prompts: Sequence[str]) -> tupl
         return [], []
     portable = OnnxEngine(model.read(spec.file), spec, found.manifest.thresholds, spec.file)
     cases = [
-        _Case(f"{name}, the C call alone", KIB, native.nanoseconds, prompts),
-        _Case(f"{name}, on ONNX Runtime", KIB, _timed(portable.predict), prompts),
+        Case(f"{name}, the C call alone", KIB, native.nanoseconds, prompts),
+        Case(f"{name}, on ONNX Runtime", KIB, timed(portable.predict), prompts),
     ]
     from_c = [native.predict(prompt).expected_tokens for prompt in prompts]
     from_onnx = [portable.predict(prompt).expected_tokens for prompt in prompts]
@@ -178,7 +143,7 @@ def _compare_engines(found: Found, model: Model, prompts: Sequence[str]) -> tupl
     return cases, [AgreementCheck("share of prompts on which the engines agree", share, share > 0.98)]
 
 
-def _learner_cases(model: Model, prompts: Sequence[str]) -> list[_Case]:
+def _learner_cases(model: Model, prompts: Sequence[str]) -> list[Case]:
     """A learner's two calls, alone and together, once it is full and has to forget an answer for each new one."""
     learner, rng = Learner(model), random.Random(0)
     answers = [(prompt, rng.randrange(20, 900)) for prompt in rng.choices(prompts, k=MAX_EXAMPLES)]
@@ -190,9 +155,9 @@ def _learner_cases(model: Model, prompts: Sequence[str]) -> list[_Case]:
         learner.learn(*answer)
 
     return [
-        _Case("Learner.predict", KIB, _timed(learner.predict), prompts),
-        _Case("Learner.learn", KIB, _timed(lambda answer: learner.learn(*answer)), answers),
-        _Case("Learner.predict and learn", KIB, _timed(both), answers),
+        Case("Learner.predict", KIB, timed(learner.predict), prompts),
+        Case("Learner.learn", KIB, timed(lambda answer: learner.learn(*answer)), answers),
+        Case("Learner.predict and learn", KIB, timed(both), answers),
     ]
 
 
@@ -202,21 +167,21 @@ def _check_batches(model: Model, prompts: Sequence[str]) -> AgreementCheck:
     return AgreementCheck("share of prompts on which predict_many agrees with predict", float(np.mean(same)), all(same))
 
 
-def _take_turns(cases: Sequence[_Case], seconds: float) -> None:
-    """Time the cases in short turns, so that a change in the machine's speed hits every case alike."""
+def _timings(cases: Sequence[Case]) -> list[CaseTiming]:
+    """The cases' times, each beside those of the first."""
+    trees_us = cases[0].microseconds(50)
+    return [
+        CaseTiming(case.name, case.size, case.microseconds(50), case.microseconds(99), case.microseconds(50) / trees_us)
+        for case in cases
+    ]
+
+
+def _cold_cases(calls: Sequence[tuple[str, Callable[[Any], object], Sequence[Any]]]) -> list[Case]:
+    """Cases in which each call starts with nothing of its own in the processor's caches."""
     filler = np.ones(_MORE_THAN_CACHES, np.uint8)
-    gc.collect()
-    turns = min(_TURNS, 1 + int(20 * seconds))
-    for _ in range(turns):
-        for case in cases:
-            case.take_turn(seconds / turns / len(cases), filler.max)
 
+    def after_emptying_caches(argument: Any) -> Any:
+        filler.max()
+        return argument
 
-def _timings(cases: Sequence[_Case]) -> list[CaseTiming]:
-    medians = {case.name: float(np.median(case.times)) / 1000 for case in cases}
-    timings = []
-    for case in cases:
-        p50, p99 = (np.percentile(case.times, (50, 99)) / 1000).tolist()
-        trees = TREES + _COLD if case.name.endswith(_COLD) else TREES
-        timings.append(CaseTiming(case.name, case.size, p50, p99, p50 / medians[trees]))
-    return timings
+    return [Case(f"{name}, cold caches", KIB, timed(call, after_emptying_caches), each) for name, call, each in calls]

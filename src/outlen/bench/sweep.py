@@ -13,8 +13,8 @@ from outlen.bench.measuring import (
     BenchOptions,
     Phase,
     RequestRecord,
-    Workload,
-    describe_workload,
+    Setup,
+    describe_setup,
     distribution,
     draw,
     make_request,
@@ -66,12 +66,12 @@ class SlotAdvice(Struct, frozen=True):
     warnings: list[str]
 
 
-class SweepWorkload(Workload, frozen=True):
+class SweepSetup(Setup, frozen=True):
     seconds: float
 
 
 class SweepResult(SlotAdvice, frozen=True):
-    workload: SweepWorkload
+    workload: SweepSetup
     levels: list[Level]
     format_version: int = 1
 
@@ -177,11 +177,11 @@ async def measure_level(
     return level, records
 
 
-async def sweep(address: Address, rows: Sequence[PromptRow], options: SweepOptions, notify: Notify) -> SweepResult:
+async def find_slots(address: Address, rows: Sequence[PromptRow], options: SweepOptions, notify: Notify) -> SweepResult:
     """Find the concurrency at which throughput levels off. Raises OutlenError if a request fails even alone."""
     rows = draw(rows, len(rows), options.seed)
     records: list[RequestRecord] = []
-    async with connect(address, options.model, options.timeout_s, notify) as connection:
+    async with connect(address, options.model, options.timeout, notify) as connection:
         await connection.warm_up()
 
         async def measure(concurrency: int) -> Level:
@@ -196,10 +196,10 @@ async def sweep(address: Address, rows: Sequence[PromptRow], options: SweepOptio
     if found is None:
         raise OutlenError(f"A request failed even alone ({levels[0].error}). Check the prompts and the server's log.")
     rows_sent = rows[: max(level.requests for level in levels)]
-    workload = describe_workload(connection.backend, options, "closed loop", rows_sent, records)
+    workload = describe_setup(connection.backend, options, "closed loop", rows_sent, records)
     return SweepResult(
         **asdict(advise(levels, found)),
-        workload=SweepWorkload(**asdict(workload), seconds=options.seconds),
+        workload=SweepSetup(**asdict(workload), seconds=options.seconds),
         levels=levels,
     )
 

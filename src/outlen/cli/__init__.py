@@ -1,4 +1,4 @@
-"""The `outlen` command. Each module here adds its commands, and imports what is heavy only when one runs."""
+"""The `outlen` command. Each command imports what is heavy only when it runs, so that --help is quick."""
 
 import io
 import os
@@ -9,9 +9,10 @@ import typer
 from typer.core import TyperGroup
 
 import outlen
-from outlen.cli import bench, collect, evaluate, features, predict, serve, simulate, traces, train, waits, zoo
-from outlen.cli.options import make_strict
+from outlen.cli import bench, collect, evaluate, predict, release, serve, simulate, timings, traces, train, zoo
+from outlen.cli.options import Command, switch
 from outlen.cli.output import err, printable
+from outlen.cli.strict import make_strict
 from outlen.errors import OutlenError, UsageError
 
 TOPICS = {
@@ -40,11 +41,24 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-benchmarks = typer.Typer(no_args_is_help=True, help="Measure outlen's own speed, or how an LLM server does under load.")
 
-for module in (collect, traces, train, zoo, predict, features, evaluate, simulate, serve, waits, bench):
-    module.register(app, benchmarks)
-app.add_typer(benchmarks, name="bench")
+
+def _add(group: typer.Typer, *commands: Command) -> None:
+    """Add commands to a group. Each is named after its function."""
+    for command in commands:
+        group.command(command.__name__.rstrip("_").replace("_", "-"))(command)
+
+
+_add(app, collect.collect_traces, traces.import_, train.train, release.publish, train.refresh, train.ui)
+_add(app, serve.serve, simulate.waits, predict.predict, predict.features, evaluate.evaluate, simulate.simulate)
+_zoo = typer.Typer(no_args_is_help=True, help="List, rank, fetch, check and release published models.")
+_add(_zoo, zoo.list_, evaluate.rank, zoo.show, zoo.pull, release.promote, release.rollback, zoo.history)
+_add(_zoo, zoo.verify, zoo.export, release.reindex, release.remove, release.remove_hashes)
+_bench = typer.Typer(no_args_is_help=True, help="Measure outlen's own speed, or how an LLM server does under load.")
+_add(_bench, timings.predict, timings.features, bench.load, bench.sweep)
+app.add_typer(traces.group, name="traces")
+app.add_typer(_zoo, name="zoo")
+app.add_typer(_bench, name="bench")
 make_strict(app)
 
 
@@ -56,7 +70,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[bool, switch("--version", "Print the version.", callback=_print_version)] = False,
 ) -> None:
     """Predict how long an LLM's answer will be, so that short requests can go first.
 

@@ -2,14 +2,14 @@
 
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 import typer
 
 from outlen.cli.collect import read_rows
-from outlen.cli.options import BackendUrl, Json, Llm, Timeout, finite, reads_prompts
-from outlen.cli.output import note, print_blocks, print_json, printable, progress, warn
+from outlen.cli.options import BackendUrl, Json, Llm, Timeout, from_flags, option, reads_prompts, switch
+from outlen.cli.output import note, print_result, printable, progress, warn
 from outlen.common.display import Table
 from outlen.common.home import home, private_dir
 from outlen.common.jsontext import dumps
@@ -18,70 +18,43 @@ from outlen.importing.context import ReadOptions
 
 if TYPE_CHECKING:
     from outlen.bench.load import LoadResult, PhaseResult
-    from outlen.bench.measuring import Workload
+    from outlen.bench.measuring import Setup
     from outlen.bench.sweep import SweepResult
 
 Prompts = Annotated[
-    str,
-    typer.Option(
-        metavar="FILE|PACK", help="Send the prompts in this file, or in the bundled pack 'recipes' or 'everyday'."
-    ),
+    str, option("FILE|PACK", "Send the prompts in this file, or in the bundled pack 'recipes' or 'everyday'.")
 ]
-MaxTokens = Annotated[int, typer.Option(metavar="N", min=1, max=2**31 - 1, help="Cut answers off at this many tokens.")]
-Seed = Annotated[
-    int,
-    typer.Option(metavar="N", min=0, max=2**30, help="The same seed gives the same prompts, arrivals and sampling."),
-]
-Hardware = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="Note this description of the server's hardware in the result.")
-]
-
-
-def register(app: typer.Typer, bench: typer.Typer) -> None:
-    bench.command("load")(load_command)
-    bench.command("sweep")(sweep_command)
+MaxTokens = Annotated[int, option("N", "Cut answers off at this many tokens.", min=1, max=2**31 - 1)]
+Seed = Annotated[int, option("N", "The same seed gives the same prompts, arrivals and sampling.", min=0, max=2**30)]
+Hardware = Annotated[str | None, option("TEXT", "Note this description of the server's hardware in the result.")]
 
 
 @reads_prompts
-def load_command(
+def load(
+    context: typer.Context,
     backend: BackendUrl,
     prompts: Prompts = "recipes",
     model: Llm = None,
-    requests: Annotated[int, typer.Option(metavar="N", min=1, help="Use this many requests. Each is sent twice.")] = 20,
+    requests: Annotated[int, option("N", "Use this many requests. Each is sent twice.", min=1)] = 20,
     arrivals: Annotated[
-        str | None,
-        typer.Option(
-            metavar="burst|poisson",
-            help="Send requests all at once (burst) or at random times (poisson). Default: burst.",
-        ),
+        Literal["burst", "poisson"] | None,
+        option("burst|poisson", "Send requests all at once (burst) or at random times (poisson). Default: burst."),
     ] = None,
-    rate: Annotated[
-        float | None,
-        typer.Option(metavar="R", min=1e-6, callback=finite, help="Send this many requests a second, at random times."),
-    ] = None,
+    rate: Annotated[float | None, option("R", "Send this many requests a second, at random times.", min=1e-6)] = None,
     load: Annotated[
         float | None,
-        typer.Option(
-            metavar="L",
-            min=1e-6,
-            callback=finite,
-            help="Set that rate as a share of what the server managed one at a time. Default: 0.8.",
-        ),
+        option("L", "Set that rate as a share of what the server managed one at a time. Default: 0.8.", min=1e-6),
     ] = None,
     max_tokens: MaxTokens = 1024,
     timeout: Timeout = 600,
     unique: Annotated[
-        bool, typer.Option("--unique", help="Add a tag to each prompt, so that the server cannot use its cache.")
+        bool, switch("--unique", "Add a tag to each prompt, so that the server cannot use its cache.")
     ] = False,
     seed: Seed = 0,
     hardware: Hardware = None,
     folder: Annotated[
         Path | None,
-        typer.Option(
-            "--out",
-            metavar="DIR",
-            help="Write result.json and timeline.png here. Default: a folder in $OUTLEN_HOME/bench.",
-        ),
+        option("DIR", "Write result.json and timeline.png here. Default: a folder in $OUTLEN_HOME/bench.", "--out"),
     ] = None,
     as_json: Json = False,
     *,
@@ -102,18 +75,9 @@ def load_command(
         from outlen.bench.load import LoadOptions, LoadTest
         from outlen.protocols.client.sending import parse_address
 
-    settings = LoadOptions(
-        model=model,
-        max_tokens=max_tokens,
-        timeout_s=timeout,
-        seed=seed,
-        unique=unique,
-        hardware=hardware,
-        requests=requests,
-        arrivals=_arrivals(arrivals, rate, load),
-        rate=rate,
-        load=load or 0.8,
-    )
+    if (rate and load) or (arrivals == "burst" and (rate or load)):
+        raise UsageError("--rate and --load each set the pace of Poisson arrivals. Give one, and none for a burst.")
+    settings = from_flags(LoadOptions, context, arrivals="poisson" if rate or load else arrivals or "burst")
     address = parse_address(backend)
     test = LoadTest(read_rows(prompts, options), settings)
     if folder is not None:
@@ -132,26 +96,12 @@ def load_command(
         raise stop
 
 
-def _arrivals(given: str | None, rate: float | None, load: float | None) -> str:
-    """The kind of arrivals that the options ask for. Raises UsageError if they disagree."""
-    if given and given not in ("burst", "poisson"):
-        raise UsageError(f"--arrivals is 'burst' or 'poisson', not {given!r}.")
-    if (rate and load) or (given == "burst" and (rate or load)):
-        raise UsageError("--rate and --load each set the pace of Poisson arrivals. Give one, and none for a burst.")
-    if rate or load:
-        return "poisson"
-    return given or "burst"
-
-
 def _report_load(result: "LoadResult", folder: Path | None, as_json: bool) -> None:
     files = _save(result, folder or private_dir(home() / "bench" / time.strftime("load-%Y%m%d-%H%M%S")))
-    for warning in result.warnings:
-        warn(warning)
-    if as_json:
-        print_json({**msgspec.to_builtins(result), "files": files})
-    else:
-        tables = [_phase_table(result.title(name), phase) for name, phase in result.phases.items()]
-        print_blocks(_workload_lines(result.workload), *tables, ["Wrote " + " and ".join(files.values())])
+    warn(*result.warnings)
+    tables = [_phase_table(result.title(name), phase) for name, phase in result.phases.items()]
+    wrote = "Wrote " + " and ".join(files.values())
+    print_result(msgspec.to_builtins(result) | {"files": files}, as_json, _setup_lines(result.workload), *tables, wrote)
 
 
 def _save(result: "LoadResult", folder: Path) -> dict[str, str]:
@@ -178,16 +128,13 @@ def _phase_table(title: str, phase: "PhaseResult") -> Table:
 
 
 @reads_prompts
-def sweep_command(
+def sweep(
+    context: typer.Context,
     backend: BackendUrl,
     prompts: Prompts = "recipes",
     model: Llm = None,
-    max_concurrency: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Try no more than this many requests at once.")
-    ] = 64,
-    seconds: Annotated[
-        float, typer.Option(metavar="S", min=0, callback=finite, help="Measure each level for at least this long.")
-    ] = 20,
+    max_concurrency: Annotated[int, option("N", "Try no more than this many requests at once.", min=1)] = 64,
+    seconds: Annotated[float, option("S", "Measure each level for at least this long.", min=0)] = 20,
     max_tokens: MaxTokens = 64,
     timeout: Timeout = 600,
     seed: Seed = 0,
@@ -207,31 +154,18 @@ def sweep_command(
     import asyncio
 
     with needs_extra("collect"):
-        from outlen.bench.sweep import SweepOptions, sweep
+        from outlen.bench.sweep import SweepOptions, find_slots
         from outlen.protocols.client.sending import parse_address
 
-    settings = SweepOptions(
-        model=model,
-        max_tokens=max_tokens,
-        timeout_s=timeout,
-        seed=seed,
-        unique=True,
-        hardware=hardware,
-        max_concurrency=max_concurrency,
-        seconds=seconds,
-    )
+    settings = from_flags(SweepOptions, context, unique=True)
     try:
-        result = asyncio.run(sweep(parse_address(backend), read_rows(prompts, options), settings, note))
+        result = asyncio.run(find_slots(parse_address(backend), read_rows(prompts, options), settings, note))
     except KeyboardInterrupt:
         raise OutlenError("Interrupted.") from None
-    for warning in result.warnings:
-        warn(warning)
-    if as_json:
-        print_json(result)
-        return
-    finding = "Throughput levels off at" if result.levelled_off else "No knee; the best was"
+    warn(*result.warnings)
+    finding = "Throughput levels off at" if result.levelled_off else "Throughput did not level off. It was best at"
     advice = f"{finding} {result.slots} at once. Use: outlen serve --slots {result.slots}"
-    print_blocks(_workload_lines(result.workload), _levels_table(result), [advice])
+    print_result(result, as_json, _setup_lines(result.workload), _levels_table(result), advice)
 
 
 def _levels_table(result: "SweepResult") -> Table:
@@ -249,16 +183,16 @@ def _levels_table(result: "SweepResult") -> Table:
     return Table("", ("at once", "tokens/s", "finished", "first output P50", "latency P50", "client CPU"), rows)
 
 
-def _workload_lines(workload: "Workload") -> list[str]:
-    server = " ".join(filter(None, (workload.server, workload.versions.server)))
-    client, tokens = workload.hardware.client, workload.input_tokens
+def _setup_lines(setup: "Setup") -> list[str]:
+    server = " ".join(filter(None, (setup.server, setup.versions.server)))
+    client, tokens = setup.hardware.client, setup.input_tokens
     sizes = f" (median {tokens.p50:,.0f} tokens, at most {tokens.max:,.0f})" if tokens.max else ""
-    cached = "could" if workload.prompts_could_be_cached else "could not"
+    cached = "could" if setup.prompts_could_be_cached else "could not"
     return [
-        f"{workload.model} on {server} at {workload.backend}",
+        f"{setup.model} on {server} at {setup.backend}",
         f"Client: {client.cpu}, {client.cores} cores",
-        f"{workload.distinct_prompts:,} prompts{sizes}, which {cached} be cached",
-        f"Answers capped at {workload.max_tokens:,} tokens",
+        f"{setup.distinct_prompts:,} prompts{sizes}, which {cached} be cached",
+        f"Answers capped at {setup.max_tokens:,} tokens",
     ]
 
 

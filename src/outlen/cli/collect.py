@@ -23,10 +23,6 @@ _REPLAY_ONLY = ("model", "system", "max_tokens", "limit", "samples", "concurrenc
 _LISTEN_ONLY = ("allow_host", "trust_proxy", "share_login", "retain")
 
 
-def register(app: typer.Typer, bench: typer.Typer) -> None:
-    app.command("collect-traces")(collect_traces)
-
-
 @reads_prompts
 def collect_traces(
     context: typer.Context,

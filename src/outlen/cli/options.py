@@ -1,52 +1,119 @@
-"""The options that several commands share, and usage errors for command lines that the parser alone would misread."""
+"""How commands declare their options, and the options that several of them share."""
 
 import functools
 import inspect
 import math
-import re
-from collections.abc import Callable
-from itertools import islice
+import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
-from typer.core import TyperArgument, TyperCommand, TyperOption
 
 from outlen.errors import UsageError
 from outlen.importing.context import ReadOptions
+from outlen.zoo.resolve import given
 
 Command = Callable[..., None]
+T = TypeVar("T")
 
-Files = Annotated[
-    list[Path] | None, typer.Argument(metavar="FILE...", help="Read the traces from these files or folders.")
-]
+
+def option(metavar: str, text: str, *names: str, **settings: Any) -> Any:
+    """An option that takes a value. Without `names`, it is named after its parameter."""
+    if "min" in settings:
+        settings["callback"] = _finite
+    return typer.Option(*names, metavar=metavar, help=text, **settings)
+
+
+def switch(name: str, text: str, *names: str, **settings: Any) -> Any:
+    """An option that takes no value."""
+    return typer.Option(name, *names, help=text, **settings)
+
+
+def argument(metavar: str, text: str) -> Any:
+    """A value that follows no option."""
+    return typer.Argument(metavar=metavar, help=text)
+
+
+def _finite(value: float | None) -> float | None:
+    """Refuse 'nan' and 'inf', which the checks of a range let through."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise typer.BadParameter("Give an ordinary number.")
+    return value
+
+
+def from_flags(kind: Callable[..., T], context: typer.Context, **others: Any) -> T:
+    """Call a dataclass or function with `others`, and with the command's options that have its parameters' names."""
+    fields = inspect.signature(kind).parameters
+    flags = {name: value for name, value in context.params.items() if name in fields and value is not None}
+    return kind(**flags | others)
+
+
+def refuse(context: typer.Context, names: Sequence[str], why: str) -> None:
+    """Raise UsageError if the command line has one of these options. `why` is what the message says after its name."""
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if parameter.name in names and source and source.name == "COMMANDLINE":
+            raise UsageError(f"{parameter.opts[0]} {why}")
+
+
+Files = Annotated[list[Path] | None, argument("FILE...", "Read the traces from these files or folders.")]
 Where = Annotated[
+    list[str] | None, option("FIELD=VALUE", "Use only the traces that match, as in model=llama3.2. Repeatable.")
+]
+Json = Annotated[bool, switch("--json", "Print the result as JSON.")]
+Zoo = Annotated[
+    str | None,
+    option("LOCATION", "Use the zoo in this folder, or at this s3:// or http(s):// address. Default: $OUTLEN_ZOO."),
+]
+ModelRef = Annotated[
+    str, argument("MODEL", "The model, as a folder, a name (its newest version), name:3 or name@alias.")
+]
+VariantName = Annotated[
+    str | None,
+    option("request|text|lexical19", "Use this variant of the model. Default: the one that scored best in training."),
+]
+ShareLogin = Annotated[
+    bool, switch("--share-login", "Let clients that send no key use the user:password@ in --backend.")
+]
+TrustProxy = Annotated[
     list[str] | None,
-    typer.Option(
-        "--where", metavar="FIELD=VALUE", help="Use only the traces that match, as in model=llama3.2. Repeatable."
+    option("ADDRESS", "Read callers' addresses from X-Forwarded-For if this proxy or network sent it. Repeatable."),
+]
+Redact = Annotated[
+    bool, switch("--redact", "Mask e-mail addresses and phone numbers in traces. Keys and passwords are always masked.")
+]
+BackendUrl = Annotated[str, option("URL", "The address of Ollama or of an OpenAI-compatible server.", "--backend")]
+Llm = Annotated[str | None, option("LLM", "Ask this LLM. You can leave it out if the server has only one.", "--model")]
+Timeout = Annotated[float, option("SECONDS", "Give up on a request after this long.", min=0.001)]
+Ageing = Annotated[
+    float,
+    option("RATE", "For each second that a request waits, count it as this many seconds shorter.", min=0, max=1e6),
+]
+MaxOvertake = Annotated[
+    float,
+    option(
+        "SECONDS", "Limit a request's wait to about twice its wait in arrival order, plus this many seconds.", min=0
     ),
 ]
-
-
-def _flag(metavar: str, text: str, kind: Any = str | None) -> Any:
-    return Annotated[kind, typer.Option(metavar=metavar, help=text)]
-
+Input = Annotated[
+    Path | None,
+    option("FILE", "Read prompts from this file of text lines, CSV or JSONL. Give - for standard input.", "--input"),
+]
 
 _READ_FLAGS = {
-    "since": _flag("AGE|DATE", "Use only traces from this time on, as in 7d or 2026-03-14. Dates are in UTC."),
-    "until": _flag("AGE|DATE", "Use only traces up to this time. A date includes its whole day."),
-    "prompt_column": _flag("NAME", "Read the prompts from this column. Default: find it by its name."),
-    "tokens_column": _flag("NAME", "Read the answers' token counts from this column. Default: find it by its name."),
-    "column": _flag(
-        "FIELD=NAME", "Read another field from this column, as in answer=reply. Repeatable.", list[str] | None
-    ),
-    "tokenizer": _flag(
+    "since": option("AGE|DATE", "Use only traces from this time on, as in 7d or 2026-03-14. Dates are in UTC."),
+    "until": option("AGE|DATE", "Use only traces up to this time. A date includes its whole day."),
+    "prompt_column": option("NAME", "Read the prompts from this column. Default: find it by its name."),
+    "tokens_column": option("NAME", "Read the answers' token counts from this column. Default: find it by its name."),
+    "column": option("FIELD=NAME", "Read another field from this column, as in answer=reply. Repeatable."),
+    "tokenizer": option(
         "FILE|hf:OWNER/MODEL",
         "Measure answers that have no token count with this tokenizer.json. Default: estimate them.",
     ),
-    "encoding": _flag("NAME", "Read the files in this encoding, such as cp1251. Default: detect it."),
-    "decimal": _flag(".|,", "Use this decimal mark to read an ambiguous number such as 1.200."),
-    "format": _flag("NAME", "Read the files as csv, json, parquet or text. Default: detect the format."),
+    "encoding": option("NAME", "Read the files in this encoding, such as cp1251. Default: detect it."),
+    "decimal": option(".|,", "Use this decimal mark to read an ambiguous number such as 1.200."),
+    "format": option("NAME", "Read the files as csv, json, parquet or text. Default: detect the format."),
 }
 _TRACE_ONLY_FLAGS = ("since", "until", "tokens_column", "tokenizer")
 
@@ -64,7 +131,6 @@ def reads_prompts(command: Command) -> Command:
 def _with_read_flags(command: Command, names: list[str]) -> Command:
     """Wrap a command in a function whose signature, which Typer reads, has these flags in place of `options`."""
     signature = inspect.signature(command, eval_str=True)
-    names = [name for name in names if name not in signature.parameters]  # a command may word a flag its own way
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -73,7 +139,9 @@ def _with_read_flags(command: Command, names: list[str]) -> Command:
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = [item.replace(kind=keyword) for item in signature.parameters.values() if item.name != "options"]
-    parameters += [inspect.Parameter(name, keyword, default=None, annotation=_READ_FLAGS[name]) for name in names]
+    for name in names:
+        kind = (list[str] if name == "column" else str) | None
+        parameters.append(inspect.Parameter(name, keyword, default=None, annotation=Annotated[kind, _READ_FLAGS[name]]))
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {item.name: item.annotation for item in parameters}
     return run
@@ -89,135 +157,6 @@ def _read_options(flags: dict[str, Any]) -> ReadOptions:
     return ReadOptions({field: name for field, name in columns.items() if name}, **flags)
 
 
-def finite(value: float | None) -> float | None:
-    """An option's callback that refuses 'nan' and 'inf', which range checks let through."""
-    if value is not None and not math.isfinite(value):
-        raise typer.BadParameter("give an ordinary number.")
-    return value
-
-
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-
-Zoo = Annotated[
-    str | None,
-    typer.Option(
-        "--zoo",
-        metavar="LOCATION",
-        help="Use the zoo in this folder, or at this s3:// or http(s):// address. Default: $OUTLEN_ZOO.",
-    ),
-]
-
-
-ModelRef = Annotated[
-    str,
-    typer.Argument(metavar="MODEL", help="The model, as a folder, a name (its newest version), name:3 or name@alias."),
-]
-
-
-VariantName = Annotated[
-    str | None,
-    typer.Option(
-        "--variant",
-        metavar="request|text|lexical19",
-        help="Use this variant of the model. Default: the one that scored best in training.",
-    ),
-]
-
-
-ShareLogin = Annotated[
-    bool, typer.Option("--share-login", help="Let clients that send no key use the user:password@ in --backend.")
-]
-
-
-TrustProxy = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="ADDRESS",
-        help="Read callers' addresses from X-Forwarded-For if this proxy or network sent it. Repeatable.",
-    ),
-]
-
-
-Redact = Annotated[
-    bool,
-    typer.Option(
-        "--redact", help="Mask e-mail addresses and phone numbers in traces. Keys and passwords are always masked."
-    ),
-]
-
-
-BackendUrl = Annotated[
-    str, typer.Option("--backend", metavar="URL", help="The address of Ollama or of an OpenAI-compatible server.")
-]
-
-
-Llm = Annotated[
-    str | None,
-    typer.Option("--model", metavar="LLM", help="Ask this LLM. You can leave it out if the server has only one."),
-]
-
-
-Timeout = Annotated[
-    float, typer.Option(metavar="SECONDS", min=0.001, callback=finite, help="Give up on a request after this long.")
-]
-
-
-SEVERAL_URLS = "URL..."
-"""The metavar of an option that takes several addresses after one flag."""
-_ADDRESS = re.compile(r"https?://.*|[^@=]+:[0-9]{4,5}")  # not `chat:3`, and not `user:me@example.com=low`
-
-
-class StrictCommand(TyperCommand):
-    """Refuses an option of one value that is given twice, and a value that belongs to no option or argument."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = [param for param in self.params if isinstance(param, TyperOption) and not param.is_flag]
-        by_flag = {flag: option for option in options for flag in option.opts}
-        takes_arguments = any(isinstance(param, TyperArgument) for param in self.params)
-        checked: list[str] = []
-        given: set[TyperOption] = set()
-        last_option: TyperOption | None = None
-        words = iter(args)
-        for word in words:
-            flag, equals, _ = word.partition("=")
-            if option := by_flag.get(flag):
-                if option in given and not option.multiple:
-                    raise UsageError(f"{flag} is given twice, and takes one value. Leave one out.")
-                given.add(option)
-                last_option = option
-                checked.append(word)
-                if not equals:
-                    checked.extend(islice(words, 1))
-            elif word.startswith("-") or takes_arguments:
-                # The parser judges the rest. After `--`, every word is an argument.
-                checked.append(word)
-                if word == "--":
-                    checked.extend(words)
-                last_option = None
-            elif last_option is None:
-                return super().parse_args(ctx, [*checked, word, *words])
-            elif last_option.metavar == SEVERAL_URLS and _ADDRESS.fullmatch(word):
-                checked += [last_option.opts[0], word]
-            else:
-                raise UsageError(_second_value(last_option))
-        return super().parse_args(ctx, checked)
-
-
-def _second_value(option: TyperOption) -> str:
-    """The message for a stray value, which is not quoted because it may be a key."""
-    flag = option.opts[0]
-    if option.metavar == SEVERAL_URLS:
-        return f"A value after {flag} is not an http(s) address. The predictor goes after --model."
-    if option.multiple:
-        return f"{flag} is followed by two values. Repeat {flag} before each."
-    return f"{flag} is followed by two values, and takes one. Put quotes around a value that holds spaces."
-
-
-def make_strict(app: typer.Typer) -> None:
-    """Make every command of `app`, at any depth, a `StrictCommand`."""
-    for command in app.registered_commands:
-        command.cls = StrictCommand
-    for group in app.registered_groups:
-        if group.typer_instance:
-            make_strict(group.typer_instance)
+def zoo_flag(zoo: str | None) -> str:
+    """The --zoo option to repeat in a suggested command, or nothing if none was given."""
+    return f" --zoo {shlex.quote(str(given(zoo)))}" if zoo else ""

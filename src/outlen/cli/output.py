@@ -21,6 +21,8 @@ from outlen.common.display import Table
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
+Block = Table | str | Sequence[str]
+"""A table, or a paragraph as its text or its lines."""
 
 _LOG_EVERY_S = 30
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
@@ -80,25 +82,35 @@ def _cell(text: str) -> Text:
     return Text(printable(text).replace("\n", " ").replace("\t", " "))
 
 
-def print_blocks(*blocks: Table | Sequence[str]) -> None:
-    """Tables and paragraphs (lists of lines), with an empty line between. Empty paragraphs are left out."""
+def print_blocks(*blocks: Block) -> None:
+    """Print tables and paragraphs, with an empty line between. Empty paragraphs are left out."""
     for at, block in enumerate(filter(None, blocks)):
         if at:
             out.print()
         if isinstance(block, Table):
             print_table(block)
         else:
-            out.print(printable("\n".join(block)))
+            out.print(printable(block if isinstance(block, str) else "\n".join(block)))
 
 
-def note(message: str) -> None:
-    """Print a message on standard error."""
-    err.print(printable(message))
+def print_result(result: object, as_json: bool, *blocks: Block) -> None:
+    """Print a command's result as JSON, or else the blocks that say it in words."""
+    if as_json:
+        print_json(result)
+    else:
+        print_blocks(*blocks)
 
 
-def warn(message: str) -> None:
-    """Print a warning on standard error."""
-    err.print(f"Warning: {printable(message)}", style="yellow")
+def note(*messages: str) -> None:
+    """Print each message on standard error."""
+    for message in messages:
+        err.print(printable(message))
+
+
+def warn(*messages: str) -> None:
+    """Print each warning on standard error."""
+    for message in messages:
+        err.print(f"Warning: {printable(message)}", style="yellow")
 
 
 @contextmanager

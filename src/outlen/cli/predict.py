@@ -1,17 +1,18 @@
-"""`outlen predict` and `outlen bench predict`."""
+"""`outlen predict` and `outlen features`."""
 
+import csv
+import sys
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from outlen.cli.features import Input, prompt_rows
-from outlen.cli.options import Json, ModelRef, VariantName, Zoo, reads_prompts
-from outlen.cli.output import note, print_blocks, print_json, printable, warn
+from outlen.cli.options import Input, Json, ModelRef, VariantName, Zoo, argument, option, reads_prompts, switch
+from outlen.cli.output import note, print_blocks, print_json, printable
 from outlen.common.display import Table, shorten
-from outlen.common.home import DEFAULT_MODEL
-from outlen.errors import UsageError, needs_extra
-from outlen.importing.read import PromptRow, ReadOptions
+from outlen.errors import OutlenError, UsageError
+from outlen.importing.read import PromptRow, ReadOptions, ReadReport, read_prompts
+from outlen.model import lexical
 from outlen.protocols.requests.llm_names import llm_key
 
 _ROW = "{:<7}{:>9}{:>7}  {:>6}{:>7}{:>6}  {}"
@@ -20,27 +21,24 @@ _ROW = "{:<7}{:>9}{:>7}  {:>6}{:>7}{:>6}  {}"
 @reads_prompts
 def predict(
     ref: ModelRef,
-    text: Annotated[str | None, typer.Argument(metavar="[TEXT]", help="The prompt to predict for.")] = None,
+    text: Annotated[str | None, argument("[TEXT]", "The prompt to predict for.")] = None,
     path: Input = None,
     variant: VariantName = None,
     llm: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Predict for this LLM. Default: the one that each request names.")
+        str | None, option("NAME", "Predict for this LLM. Default: the one that each request names.")
     ] = None,
     thinking: Annotated[
         bool | None,
-        typer.Option(
+        switch(
             "--thinking/--no-thinking",
-            help="Say whether the LLM thinks before it answers. Default: what each request asks for.",
+            "Say whether the LLM thinks before it answers. Default: what each request asks for.",
         ),
     ] = None,
     max_tokens: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", min=1, help="Predict no more than this many tokens. Default: each request's own cap."
-        ),
+        int | None, option("N", "Predict no more than this many tokens. Default: each request's own cap.", min=1)
     ] = None,
     explain: Annotated[
-        bool, typer.Option("--explain", help="Show the words and counts that raised and lowered each prediction.")
+        bool, switch("--explain", "Show the words and counts that raised and lowered each prediction.")
     ] = False,
     zoo: Zoo = None,
     as_json: Json = False,
@@ -59,12 +57,11 @@ def predict(
     """
     from outlen.model.model import load
 
-    if (text is None) == (path is None):
-        raise UsageError('Give either a prompt or --input FILE. For example: outlen predict bundled/general "Why?"')
+    rows = _given_prompts(text, path, options)
     model = load(ref, variant, zoo)
     note(f"Using {model.found.describe()}, {model.variant} variant, {model.engine} engine.")
     unknown = set()
-    for count, row in enumerate(prompt_rows(path, options) if path else [PromptRow(text or "")]):
+    for count, row in enumerate(rows):
         shape = row.shape
         name = llm or shape.llm
         if name and llm_key(name) not in unknown and not model.knows_llm(name):
@@ -91,52 +88,47 @@ def predict(
 
 
 @reads_prompts
-def bench_predict(
-    ref: ModelRef = DEFAULT_MODEL,
+def features(
+    text: Annotated[str | None, argument("[TEXT]", "The prompt to describe.")] = None,
     path: Input = None,
-    seconds: Annotated[
-        float, typer.Option(metavar="S", min=0.01, max=600, help="Measure for this many seconds in all.")
-    ] = 5,
-    zoo: Zoo = None,
     as_json: Json = False,
     *,
     options: ReadOptions,
 ) -> None:
-    """Measure how long a prediction takes from Python.
+    """Print the 19 numbers by which the lexical19 variant describes a prompt.
 
-    For comparison, it also times a model of 900 trees, built as in the Clairvoyant scheduler's paper.
-    Prompts from --input are joined or cut to each size.
+    With --input it prints CSV, and with --json one line for each prompt, both in input order.
 
     \b
-      outlen bench predict
-      outlen bench predict recipes --input prompts.txt
+      outlen features "Explain how a roux thickens a sauce, briefly"
+      outlen features --input prompts.txt --json
     """
-    with needs_extra("train"):
-        from outlen.bench import predict as bench
-    from outlen.zoo.resolve import resolve
-
-    found = resolve(ref, zoo)
-    note(f"Using {found.describe()}.")
-    result = bench.run(found, [row.prompt for row in prompt_rows(path, options)] if path else None, seconds)
+    rows = map(lexical.extract, (row.prompt for row in _given_prompts(text, path, options)))
     if as_json:
-        print_json(result)
-        return
-    rows = [
-        (row.name, f"{row.bytes:,}", f"{row.p50_us:.1f}", f"{row.p99_us:.1f}", f"{1 / row.share_of_trees:.1f}x")
-        for row in result.rows
-    ]
-    print_blocks(
-        Table("", ("", "bytes", "p50 us", "p99 us", "as fast as the trees"), rows),
-        [
-            f"The {result.variant} variant runs on the {result.engine} engine.",
-            f"predict_many makes {result.predictions_per_s:,.0f} predictions a second at 1 KiB, on one core.",
-        ],
-    )
-    for check in result.checks:
-        if not check.met:
-            warn(f"The {check.target} is only {check.measured:.1%}. Install outlen again, and report it if it stays.")
+        for row in rows:
+            print_json(dict(zip(lexical.NAMES, row, strict=True)))
+    elif path:
+        first = next(rows)  # so that a bad file prints no header
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerows([lexical.NAMES, first])
+        writer.writerows(rows)
+    else:
+        print_blocks(Table("", ("", ""), list(zip(lexical.NAMES, map(str, next(rows)), strict=True))))
 
 
-def register(app: typer.Typer, bench: typer.Typer) -> None:
-    app.command()(predict)
-    bench.command("predict")(bench_predict)
+def _given_prompts(text: str | None, path: Path | None, options: ReadOptions) -> Iterable[PromptRow]:
+    if (text is None) == (path is None):
+        raise UsageError('Give either a prompt in quotes, such as "Why is the sky blue?", or --input FILE.')
+    return prompt_rows(path, options) if path else [PromptRow(text or "")]
+
+
+def prompt_rows(path: Path, options: ReadOptions) -> Iterator[PromptRow]:
+    """Yield the prompts of --input, then print the reader's notes. Raises OutlenError if there are none."""
+    report = ReadReport()
+    found = False
+    for row in read_prompts(path, options, report):
+        found = True
+        yield row
+    note(*report.lines())
+    if not found:
+        raise OutlenError(f"{path} holds no prompts. Give text lines, or CSV or JSONL with a 'prompt' column.")

@@ -1,15 +1,14 @@
-"""The commands that change a zoo, and `outlen ui`."""
+"""The commands that change a zoo."""
 
-import os
-import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from outlen.cli.options import Json, Where, Zoo, reads_traces
-from outlen.cli.output import note, print_json, print_table, printable, warn
+from outlen.cli.evaluate import read_traces
+from outlen.cli.options import Json, Where, Zoo, argument, from_flags, option, reads_traces, refuse, switch, zoo_flag
+from outlen.cli.output import Block, print_result, printable, warn
 from outlen.common.display import Table
 from outlen.common.home import BUNDLED
 from outlen.errors import OutlenError, UsageError
@@ -23,40 +22,35 @@ if TYPE_CHECKING:
 
 Mirror = Annotated[
     bool | None,
-    typer.Option(
-        "--register/--no-register",
-        help="Move the alias in MLflow too. Default: do so if the model is registered there.",
+    switch(
+        "--register/--no-register", "Move the alias in MLflow too. Default: do so if the model is registered there."
     ),
 ]
 
 
 def publish(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that 'outlen train' printed.")],
+    context: typer.Context,
+    folder: Annotated[Path, argument("DIR", "The folder that 'outlen train' printed.")],
     zoo: Zoo = None,
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="Publish under this name. Default: the model's domain.")
+        str | None, option("NAME", "Publish under this name. Default: the model's domain.", "--name")
     ] = None,
     description: Annotated[
-        str | None,
-        typer.Option(metavar="TEXT", help="Say what the model is for. Its card and the zoo's page show this."),
+        str | None, option("TEXT", "Say what the model is for. Its card and the zoo's page show this.")
     ] = None,
     license: Annotated[
-        str | None,
-        typer.Option(metavar="ID", help="State the model's licence, such as apache-2.0. Default: none is stated."),
+        str | None, option("ID", "State the model's licence, such as apache-2.0. Default: none is stated.")
     ] = None,
     prompt_hashes: Annotated[
         bool,
-        typer.Option(
+        switch(
             "--prompt-hashes/--no-prompt-hashes",
-            help="Publish hashes of the training prompts, so that other machines can leave exactly those out of "
+            "Publish hashes of the training prompts, so that other machines can leave exactly those out of "
             "scores. Anyone who can read the zoo can then confirm a guess at a prompt.",
         ),
     ] = False,
     register: Annotated[
-        bool,
-        typer.Option(
-            "--register", help="Register it in MLflow too, at $MLFLOW_TRACKING_URI or else in the local database."
-        ),
+        bool, switch("--register", "Register it in MLflow too, at $MLFLOW_TRACKING_URI or else in the local database.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -71,20 +65,8 @@ def publish(
     """
     from outlen.release import publishing
 
-    done = publishing.publish(
-        folder,
-        zoo=zoo,
-        name=name,
-        description=description,
-        license=license,
-        prompt_hashes=prompt_hashes,
-        register=register,
-    )
-    for warning in done.warnings:
-        warn(warning)
-    if as_json:
-        print_json(done)
-        return
+    done = from_flags(publishing.publish, context)
+    warn(*done.warnings)
     ref = done.ref
     if done.new:
         lines = [f"Published {ref} to {done.source}."]
@@ -98,57 +80,37 @@ def publish(
         lines.append(f"It is {done.mlflow.uri} in MLflow at {done.mlflow.registry}")
     if done.page:
         lines.append(f"To browse the zoo, open {done.page}")
-    lines += ["", "ONNX files, for any scheduler:"]
-    for variant, file in done.files.items():
-        lines.append(f"  {file}  (default)" if variant == done.default_variant else f"  {file}")
+    files = [
+        f"  {file}  (default)" if variant == done.default_variant else f"  {file}"
+        for variant, file in done.files.items()
+    ]
     zoo_argument = f", zoo={done.zoo!r}" if given(zoo) else ""
-    lines += [
-        "",
+    loading = [
         "To load it:",
         f'  outlen predict {ref} "Plan a week of dinners"{zoo_flag(zoo)}',
         f"  outlen zoo export {ref} --out predictor.onnx{zoo_flag(zoo)}  # for Clairvoyant",
         f"  model = outlen.load({ref!r}{zoo_argument})  # in Python",
     ]
-    print(printable("\n".join(lines)))
+    print_result(done, as_json, lines, ["ONNX files, for any scheduler:", *files], loading)
 
 
 @reads_traces
 def promote(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="The version to promote, as name:4, name or name@alias.")
-    ],
-    alias: Annotated[str, typer.Argument(metavar="ALIAS", help="The alias to move, such as production.")],
+    context: typer.Context,
+    model: Annotated[str, argument("MODEL", "The version to promote, as name:4, name or name@alias.")],
+    alias: Annotated[str, argument("ALIAS", "The alias to move, such as production.")],
     traces: Annotated[
         list[Path] | None,
-        typer.Option(
-            "--traces",
-            metavar="FILE|DIR",
-            help="First score both models on these traces, and promote only if it is no worse. Repeatable.",
-        ),
+        option("FILE|DIR", "First score both models on these traces, and promote only if it is no worse. Repeatable."),
     ] = None,
     variant: Annotated[
-        str | None,
-        typer.Option(
-            "--variant",
-            metavar="request|text|lexical19",
-            help="Compare this variant. Default: each model's own default.",
-        ),
+        str | None, option("request|text|lexical19", "Compare this variant. Default: each model's own default.")
     ] = None,
-    tolerance: Annotated[
-        float | None,
-        typer.Option(min=0, max=2, metavar="TAU", help="Accept a tau that is lower by up to this much. Default: 0."),
-    ] = None,
+    tolerance: Annotated[float, option("TAU", "Accept a tau that is lower by up to this much.", min=0, max=2)] = 0,
     latency_budget_ms: Annotated[
-        float | None,
-        typer.Option(
-            min=0,
-            metavar="MS",
-            help="Refuse a model if its 99th-percentile prediction takes longer than this. Default: 1.",
-        ),
-    ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Promote the version even if it fails the comparison.")
-    ] = False,
+        float, option("MS", "Refuse a model if its 99th-percentile prediction takes longer than this.", min=0)
+    ] = 1,
+    force: Annotated[bool, switch("--force", "Promote the version even if it fails the comparison.")] = False,
     register: Mirror = None,
     where: Where = None,
     zoo: Zoo = None,
@@ -164,41 +126,33 @@ def promote(
       outlen zoo promote recipes:4 production --traces last-week.jsonl
       outlen zoo promote recipes:3 production
     """
-    from outlen.importing.select import select_traces
     from outlen.release import promotion
 
-    if not traces and any(value is not None for value in (variant, tolerance, latency_budget_ms, where or None)):
-        raise UsageError("--variant, --tolerance, --latency-budget-ms and --where apply to a comparison. Add --traces.")
+    if not traces:
+        refuse(
+            context, ("variant", "tolerance", "latency_budget_ms", "where"), "applies to a comparison. Add --traces."
+        )
     store, candidate = promotion.find_candidate(model, zoo)
     gate = None
     if traces:
-        selection = select_traces(traces, None, where or (), options)
-        for line in selection.notes:
-            note(line)
-        budget = promotion.LATENCY_BUDGET_MS if latency_budget_ms is None else latency_budget_ms
-        gate = promotion.Requirements(selection.traces, budget, variant, tolerance or 0.0)
-
-    result = promotion.promote(store, candidate, alias, gate, force, register)
-    if result.comparison and not as_json:
-        _print_comparison(result.comparison)
-    for warning in result.warnings + [f"Forced: {text}" for text in result.objections if result.promoted]:
-        warn(warning)
-    if as_json:
-        print_json(result)
-    if not result.promoted:
-        raise OutlenError(f"{' '.join(result.objections)} The alias was not moved. To move it anyway, add --force.")
-    if as_json:
-        return
-    name, moved = result.name, result.previous != result.version
+        gate = promotion.Requirements(read_traces(traces, None, where, options), latency_budget_ms, variant, tolerance)
+    done = promotion.promote(store, candidate, alias, gate, force, register)
+    warn(*done.warnings)
+    comparison = _comparison_blocks(done.comparison) if done.comparison else []
+    if not done.promoted:
+        print_result(done, as_json, *comparison)
+        raise OutlenError(f"{' '.join(done.objections)} The alias was not moved. To move it anyway, add --force.")
+    warn(*(f"Forced: {objection}" for objection in done.objections))
+    name, moved = done.name, done.previous != done.version
     lines = [f"{name}@{alias} {'now' if moved else 'already'} points at {candidate.ref} in {store.label}."]
-    if result.mlflow:
-        lines.append(f"models:/{name}@{alias} is {result.mlflow.uri} in MLflow at {result.mlflow.registry}")
-    if moved and result.previous:
+    if done.mlflow:
+        lines.append(f"models:/{name}@{alias} is {done.mlflow.uri} in MLflow at {done.mlflow.registry}")
+    if moved and done.previous:
         lines.append(f"To roll back: outlen zoo rollback {name} {alias}{zoo_flag(zoo)}")
-    print(printable("\n".join(lines)))
+    print_result(done, as_json, *comparison, lines)
 
 
-def _print_comparison(comparison: "GateResult") -> None:
+def _comparison_blocks(comparison: "GateResult") -> list[Block]:
     left_out = f" ({comparison.trained_on_rows:,} more were trained on)" if comparison.trained_on_rows else ""
     rows = [
         (role, f"{scores.model} ({scores.variant})", f"{scores.tau:.3f}", f"{scores.p99_ms:.3f}")
@@ -206,21 +160,15 @@ def _print_comparison(comparison: "GateResult") -> None:
         if scores
     ]
     rows.append(("prompt length", "", f"{comparison.prompt_length_tau:.3f}", ""))
-    print_table(Table(f"On {comparison.rows:,} traces{left_out}", ("", "", "tau", "p99 ms"), rows, labels=2))
-    if comparison.gain_interval:
-        print("The change in tau lies between {:+.3f} and {:+.3f} (95%).".format(*comparison.gain_interval))
-
-
-def zoo_flag(zoo: str | None) -> str:
-    """The --zoo option to repeat in a suggested command, or nothing if none was given."""
-    return f" --zoo {shlex.quote(str(given(zoo)))}" if zoo else ""
+    table = Table(f"On {comparison.rows:,} traces{left_out}", ("", "", "tau", "p99 ms"), rows, labels=2)
+    if not comparison.gain_interval:
+        return [table]
+    return [table, "The change in tau lies between {:+.3f} and {:+.3f} (95%).".format(*comparison.gain_interval)]
 
 
 def rollback(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="A model's name, or name@alias.")],
-    alias: Annotated[
-        str | None, typer.Argument(metavar="[ALIAS]", help=f"The alias to move back. Default: {PRODUCTION}.")
-    ] = None,
+    name: Annotated[str, argument("NAME", "A model's name, or name@alias.")],
+    alias: Annotated[str | None, argument("[ALIAS]", f"The alias to move back. Default: {PRODUCTION}.")] = None,
     register: Mirror = None,
     zoo: Zoo = None,
     as_json: Json = False,
@@ -237,25 +185,19 @@ def rollback(
 
     name, _, attached = name.partition("@")
     done = promotion.rollback(name, alias or attached or PRODUCTION, zoo, register)
-    for warning in done.warnings:
-        warn(warning)
-    if as_json:
-        print_json(done)
-        return
+    warn(*done.warnings)
     if done.version:
-        print(f"{name}@{done.alias} points at {name}:{done.version} again, in place of {name}:{done.previous}.")
+        lines = [f"{name}@{done.alias} points at {name}:{done.version} again, in place of {name}:{done.previous}."]
     else:
-        print(
-            f"{name}@{done.alias} is removed. Learning servers, and schedulers that follow the alias, go back to the "
-            "starting model."
-        )
+        lines = [f"{name}@{done.alias} is removed. Whatever follows the alias goes back to the starting model."]
     if done.alias == PRODUCTION:
-        print(printable(f"No refresh will move it until: outlen refresh --domain {name} --resume{zoo_flag(zoo)}"))
+        lines.append(f"No refresh will move it until you run: outlen refresh --domain {name} --resume{zoo_flag(zoo)}")
+    print_result(done, as_json, lines)
 
 
 def remove(
-    model: Annotated[str, typer.Argument(metavar="NAME:VERSION", help="The version to delete, such as recipes:2.")],
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    model: Annotated[str, argument("NAME:VERSION", "The version to delete, such as recipes:2.")],
+    yes: Annotated[bool, switch("--yes", "Do not ask first.", "-y")] = False,
     zoo: Zoo = None,
     as_json: Json = False,
 ) -> None:
@@ -278,12 +220,12 @@ def remove(
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise OutlenError(f"{ref} was not removed. To remove it without being asked, add --yes.")
     warnings = versions.remove_version(store, ref.name, ref.version)
-    for warning in warnings:
-        warn(warning)
-    if as_json:
-        print_json({"name": ref.name, "version": ref.version, "zoo": store.location, "warnings": warnings})
-    else:
-        print(printable(f"Removed {ref} from {store.label}. Its number will not be used again."))
+    warn(*warnings)
+    print_result(
+        {"name": ref.name, "version": ref.version, "zoo": store.location, "warnings": warnings},
+        as_json,
+        f"Removed {ref} from {store.label}. Its number will not be used again.",
+    )
 
 
 def reindex(zoo: Zoo = None, as_json: Json = False) -> None:
@@ -297,14 +239,9 @@ def reindex(zoo: Zoo = None, as_json: Json = False) -> None:
     from outlen.zoo import publish as versions
 
     done = versions.reindex(writable_zoo(zoo))
-    for warning in done.warnings:
-        warn(warning)
-    if as_json:
-        print_json(done)
-    elif done.added:
-        print(f"Added {', '.join(done.added)} to the index. Set any lost alias with: outlen zoo promote NAME:N ALIAS")
-    else:
-        print("The index lacks no whole version.")
+    warn(*done.warnings)
+    added = f"Added {', '.join(done.added)} to the index. Set any lost alias with: outlen zoo promote NAME:N ALIAS"
+    print_result(done, as_json, added if done.added else "The index already lists every whole version.")
 
 
 def remove_hashes(zoo: Zoo = None, as_json: Json = False) -> None:
@@ -319,32 +256,6 @@ def remove_hashes(zoo: Zoo = None, as_json: Json = False) -> None:
 
     store = writable_zoo(zoo)
     changed = [str(ref) for ref in versions.remove_hashes(store)]
-    if as_json:
-        print_json({"zoo": store.location, "changed": changed})
-    elif changed:
-        print(printable(f"Took the prompt hashes out of {', '.join(changed)} in {store.label}."))
-    else:
-        print(printable(f"No version in {store.label} holds prompt hashes."))
-
-
-def ui(
-    port: Annotated[
-        int, typer.Option(min=1, max=65535, metavar="N", help="Listen on this port, on 127.0.0.1 only.")
-    ] = 5000,
-    as_json: Json = False,
-) -> None:
-    """Browse your training runs and registered models in MLflow's web pages. Ctrl-C stops it.
-
-    \b
-      outlen ui --port 5001
-    """
-    from outlen.training.tracking.client import prepare_ui, run_ui
-
-    site = prepare_ui(port)
-    if os.environ.get("MLFLOW_TRACKING_URI", site.tracking_uri) != site.tracking_uri:
-        warn("$MLFLOW_TRACKING_URI is set, so new runs go there. This shows the local ones.")
-    if as_json:
-        print_json(site)
-    else:
-        print(f"MLflow's UI will be at {site.url} in a few seconds. Ctrl-C stops it.")
-    raise typer.Exit(run_ui(site))
+    said = f"Took the prompt hashes out of {', '.join(changed)} in {store.label}."
+    result = {"zoo": store.location, "changed": changed}
+    print_result(result, as_json, said if changed else f"No version in {store.label} holds prompt hashes.")

@@ -1,74 +1,80 @@
-"""`outlen simulate`."""
+"""`outlen simulate` and `outlen waits`: what people would wait, and what they did."""
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from outlen.cli.evaluate import Adapt, AnyModel, Domain, KeepTrained, Seed, load_predictions
-from outlen.cli.options import Files, Json, VariantName, Where, Zoo, reads_traces
-from outlen.cli.output import note, print_blocks, print_json
-from outlen.common.display import Table, plural
+from outlen.cli.options import (
+    Ageing,
+    Files,
+    Json,
+    MaxOvertake,
+    VariantName,
+    Where,
+    Zoo,
+    from_flags,
+    option,
+    reads_traces,
+    refuse,
+    switch,
+)
+from outlen.cli.output import note, print_result
+from outlen.common.display import plural
+from outlen.common.home import DEFAULT_MODEL
 from outlen.errors import UsageError
-from outlen.importing.context import ReadOptions
+from outlen.importing.context import ReadOptions, ReadReport
 from outlen.scheduling.policy import DEFAULT_AGEING, DEFAULT_MAX_OVERTAKE_S, Policy
 
-if TYPE_CHECKING:
-    from outlen.simulation.records import KvSimulation, Simulation
-
 MAX_REQUESTS = 2_000_000
+_OF_A_QUEUE = ("load", "burst", "arrivals", "mix", "slots", "replicas", "ageing", "max_overtake")
 
 
 def _count(text: str, most: int = MAX_REQUESTS) -> Any:
-    return typer.Option(min=1, max=most, metavar="N", help=text)
+    return option("N", text, min=1, max=most)
 
 
 @reads_traces
 def simulate(
+    context: typer.Context,
     model: AnyModel,
     files: Files = None,
     load: Annotated[
         float | None,
-        typer.Option(
-            metavar="SHARE", help="Keep the server busy for this share of the time. Default: 0.8, or as recorded."
+        option(
+            "SHARE",
+            "Keep the server busy for this share of the time. Default: 0.8, or as recorded.",
+            min=0.001,
+            max=100,
         ),
     ] = None,
     burst: Annotated[int | None, _count("Send this many requests at once, instead of at random times.")] = None,
     arrivals: Annotated[
         str | None,
-        typer.Option(
-            metavar="FILE|traces",
-            help="Take the arrival times from this file. Give 'traces' to use the traces' own times.",
-        ),
+        option("FILE|traces", "Take the arrival times from this file. Give 'traces' to use the traces' own times."),
     ] = None,
     arrivals_unit: Annotated[
-        Literal["s", "ms"] | None,
-        typer.Option(metavar="s|ms", help="Read plain numbers in that file as seconds or as milliseconds."),
+        Literal["s", "ms"] | None, option("s|ms", "Read plain numbers in that file as seconds or as milliseconds.")
     ] = None,
     mix: Annotated[
-        str | None,
-        typer.Option(metavar="S:M:L", help="Mix short, medium and long requests in these proportions, as in 1:0:1."),
+        str | None, option("S:M:L", "Mix short, medium and long requests in these proportions, as in 1:0:1.")
     ] = None,
-    slots: Annotated[int | None, _count("Let each server run this many requests at once. Default: 1.", 4096)] = None,
-    replicas: Annotated[int | None, _count("Simulate this many servers. Default: 1.", 4096)] = None,
-    ageing: Annotated[
-        float | None,
-        typer.Option(
-            metavar="RATE", help=f"This works as in 'serve'. Default: {DEFAULT_AGEING}, with a table of other settings."
-        ),
-    ] = None,
-    max_overtake: Annotated[
-        float | None,
-        typer.Option(metavar="SECONDS", help=f"This works as in 'serve'. Default: {DEFAULT_MAX_OVERTAKE_S:g}."),
-    ] = None,
+    slots: Annotated[int, _count("Let each server run this many requests at once.", 4096)] = 1,
+    replicas: Annotated[int, _count("Simulate this many servers.", 4096)] = 1,
+    ageing: Ageing = DEFAULT_AGEING,
+    max_overtake: MaxOvertake = DEFAULT_MAX_OVERTAKE_S,
     tokens_per_second: Annotated[
         float | None,
-        typer.Option(
-            metavar="RATE", help="Assume this speed for traces that have no timings. Default: the others' speed, or 30."
+        option(
+            "RATE",
+            "Assume this speed for traces that have no timings. Default: the others' speed, or 30.",
+            min=0.001,
+            max=1e7,
         ),
     ] = None,
-    ignore_timings: Annotated[bool, typer.Option("--ignore-timings", help="Use that speed for every trace.")] = False,
+    ignore_timings: Annotated[bool, switch("--ignore-timings", "Use that speed for every trace.")] = False,
     kv_tokens: Annotated[int | None, _count("Simulate a batching engine with a KV cache of this size.", 10**9)] = None,
     max_tokens: Annotated[
         int | None,
@@ -106,82 +112,35 @@ def simulate(
     from outlen.simulation.queue.simulate import Scenario
     from outlen.simulation.queue.simulate import simulate as run
 
-    _check_range("--load", load, 0.001, 100, "0.8 keeps the slots busy 80% of the time")
-    _check_range("--ageing", ageing, 0, 1e6, "0 is off, and 1 is close to first come first served")
-    _check_range("--max-overtake", max_overtake, 0, 1e9, "it is how long later requests may delay one")
-    _check_range("--tokens-per-second", tokens_per_second, 0.001, 1e7, "it is the speed of one answer, such as 30")
-    own_times = arrivals == "traces"
-    times_file = None if arrivals is None or own_times else Path(arrivals)
-    if arrivals_unit and times_file is None:
-        raise UsageError("--arrivals-unit applies only with --arrivals FILE. Add that, or leave it out.")
+    own_times, times = arrivals == "traces", None
+    if own_times or arrivals is None:
+        refuse(context, ["arrivals_unit"], "applies only with --arrivals FILE. Add that, or leave it out.")
     if kv_tokens:
-        timing = {"tokens_per_second": tokens_per_second, "ignore_timings": ignore_timings or None}
-        layout = {"slots": slots, "replicas": replicas, "ageing": ageing, "max_overtake": max_overtake}
-        _refuse(
-            "--kv-tokens, which keeps one engine saturated",
-            load=load,
-            burst=burst,
-            arrivals=arrivals,
-            mix=mix,
-            **layout,
-            **timing,
-        )
+        why = "cannot be used with --kv-tokens, which keeps one engine saturated. Leave one out."
+        refuse(context, [*_OF_A_QUEUE, "tokens_per_second", "ignore_timings"], why)
     elif max_tokens:
         raise UsageError("--max-tokens applies only with --kv-tokens. Add that, or leave it out.")
     elif burst:
-        _refuse("--burst, where all arrive at once", load=load, arrivals=arrivals, requests=requests)
+        why = "cannot be used with --burst, where all arrive at once. Leave one out."
+        refuse(context, ["load", "arrivals", "requests"], why)
     elif own_times:
-        _refuse("--arrivals traces, which replays each trace once", mix=mix, seeds=seeds)
-    times = None
-    if times_file:
-        times = read_arrivals(times_file, note, arrivals_unit)
-        note(f"{times_file} has {plural(len(times), 'arrival')} over {round(times[-1], 3):,.10g} s.")
-    scenario = Scenario(
-        load=load,
-        burst=burst,
-        mix=None if mix is None else _parse_mix(mix),
-        times=times,
-        own_times=own_times,
-        requests=requests,
-        replicas=replicas or 1,
-        slots=slots or 1,
-        policy=Policy(
-            DEFAULT_AGEING if ageing is None else ageing,
-            DEFAULT_MAX_OVERTAKE_S if max_overtake is None else max_overtake,
-        ),
-        tokens_per_second=tokens_per_second,
-        ignore_timings=ignore_timings,
-        seeds=seeds,
-        seed=seed,
-    )
+        why = "cannot be used with --arrivals traces, which replays each trace once. Leave one out."
+        refuse(context, ["mix", "seeds"], why)
+    elif arrivals is not None:
+        times = read_arrivals(Path(arrivals), note, arrivals_unit)
+        note(f"{arrivals} has {plural(len(times), 'arrival')} over {round(times[-1], 3):,.10g} s.")
+    shares, policy = None if mix is None else _parse_mix(mix), Policy(ageing, max_overtake)
+    scenario = from_flags(Scenario, context, mix=shares, times=times, own_times=own_times, policy=policy)
     predictions = load_predictions([model], files, domain, where, options, variant, zoo, keep_trained, adapt)[0]
     if kv_tokens:
         cache = simulate_kv(predictions, kv_tokens, max_tokens, requests, seeds, seed)
-        _show(cache, as_json, *kv.kv_tables(cache), kv.kv_advice(cache))
+        note(*cache.notes)
+        print_result(cache, as_json, *kv.kv_tables(cache), kv.kv_advice(cache))
     else:
         queue = run(predictions, scenario)
+        note(*queue.notes)
         setup = [queueing.queue_setup(queue), *queueing.queue_basis(queue)]
-        _show(queue, as_json, setup, *queueing.queue_tables(queue), queueing.queue_advice(queue))
-
-
-def _show(result: "Simulation | KvSimulation", as_json: bool, *blocks: Table | list[str]) -> None:
-    for line in result.notes:
-        note(line)
-    if as_json:
-        print_json(result)
-    else:
-        print_blocks(*blocks)
-
-
-def _check_range(flag: str, value: float | None, low: float, high: float, hint: str) -> None:
-    if value is not None and not low <= value <= high:  # typer's own check lets NaN through
-        raise UsageError(f"{flag} must be from {low} to {high:,.0f}, not {value}: {hint}.")
-
-
-def _refuse(mode: str, **flags: object) -> None:
-    """Raise if any of these flags was given, since they mean nothing in this mode."""
-    if given := [f"--{name.replace('_', '-')}" for name, value in flags.items() if value is not None]:
-        raise UsageError(f"{' and '.join(given)} cannot be used with {mode}. Leave one out.")
+        print_result(queue, as_json, setup, *queueing.queue_tables(queue), queueing.queue_advice(queue))
 
 
 def _parse_mix(text: str) -> tuple[float, float, float]:
@@ -194,5 +153,37 @@ def _parse_mix(text: str) -> tuple[float, float, float]:
     return short, medium, long
 
 
-def register(app: typer.Typer, bench: typer.Typer) -> None:
-    app.command()(simulate)
+@reads_traces
+def waits(
+    files: Files = None,
+    domain: Annotated[
+        str | None, option("NAME", "Use this domain's traces. Default: the domain of the latest request.")
+    ] = None,
+    model: Annotated[
+        str, option("MODEL", "Predict with this model for traces that 'serve' did not write.", "--model")
+    ] = DEFAULT_MODEL,
+    where: Where = None,
+    zoo: Zoo = None,
+    variant: VariantName = None,
+    as_json: Json = False,
+    *,
+    options: ReadOptions,
+) -> None:
+    """Show what people waited, and whether outlen is helping.
+
+    Beside the measured waits it estimates those of arrival order. For traces from `serve --shadow` or
+    `collect-traces --listen`, it estimates what switching on would give. `serve` shows the same live at /outlen/.
+
+    \b
+      outlen waits --domain chat --since 7d
+      outlen waits traces.jsonl --model chat@production
+    """
+    from outlen.importing.select import stream_traces
+    from outlen.simulation.waits import wording as words
+    from outlen.simulation.waits.observed import waits_in_traces
+
+    report = ReadReport()
+    traces = stream_traces(files, domain, where or (), options, report)[2]
+    result = waits_in_traces(traces, model, zoo, variant, one_domain=not files and domain is None)
+    note(*report.lines(), *words.left_out(result))
+    print_result(result, as_json, *words.blocks(result))

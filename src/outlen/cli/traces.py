@@ -214,9 +214,6 @@ class _Traces(TyperGroup):
         return "" if name == "show" else name, command, rest
 
 
-def register(app: typer.Typer, bench: typer.Typer) -> None:
-    traces = typer.Typer(cls=_Traces, help="Show what is in your traces, or delete old ones.")
-    traces.command("show", hidden=True)(show)
-    traces.command("prune")(prune_)
-    app.command("import")(import_)
-    app.add_typer(traces, name="traces")
+group = typer.Typer(cls=_Traces, help="Show what is in your traces, or delete old ones.")
+group.command("show", hidden=True)(show)
+group.command("prune")(prune_)

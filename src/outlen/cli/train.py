@@ -1,6 +1,7 @@
-"""`outlen train`."""
+"""`outlen train`, `outlen refresh`, which trains again, and `outlen ui`, which shows the runs."""
 
 import dataclasses
+import os
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,16 +11,17 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from outlen.cli.options import Files, Json, Where, Zoo, reads_traces
-from outlen.cli.output import err, note, out, print_json, print_table, printable, warn
+from outlen.cli.options import Files, Json, Where, Zoo, from_flags, option, reads_traces, switch, zoo_flag
+from outlen.cli.output import err, note, out, print_blocks, print_json, print_result, print_table, warn
 from outlen.common.classes import LABELS, Thresholds
 from outlen.common.display import Table, plural
 from outlen.common.home import DEFAULT_MODEL
-from outlen.errors import UsageError, needs_extra
+from outlen.errors import OutlenError, UsageError, needs_extra
 from outlen.importing.context import ReadOptions
 from outlen.training.settings import TRIALS, Run, TrainOptions
 from outlen.zoo import card
 from outlen.zoo.manifest import Manifest
+from outlen.zoo.resolve import given
 from outlen.zoo.version import REPORT
 
 _METHODS = {
@@ -30,38 +32,34 @@ _METHODS = {
 }
 
 
-def _option(metavar: str, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text)
-
-
 @reads_traces
 def train(
     files: Files = None,
     domain: Annotated[
         str | None,
-        _option("NAME", "Train on this domain's traces, and name the model after it. Default: use all traces."),
+        option("NAME", "Train on this domain's traces, and name the model after it. Default: use all traces."),
     ] = None,
     where: Where = None,
     base: Annotated[
         str | None,
-        _option("MODEL|none", f"Start from this model, or from scratch with 'none'. Default: {DEFAULT_MODEL}."),
+        option("MODEL|none", f"Start from this model, or from scratch with 'none'. Default: {DEFAULT_MODEL}."),
     ] = None,
     trials: Annotated[
-        int | None, _option("N", f"Run up to this many tuning trials. 0 skips tuning. Default: {TRIALS}.")
+        int | None, option("N", f"Run up to this many tuning trials. 0 skips tuning. Default: {TRIALS}.")
     ] = None,
-    seed: Annotated[int | None, _option("N", "The same data and seed give the same model. Default: 0.")] = None,
+    seed: Annotated[int | None, option("N", "The same data and seed give the same model. Default: 0.")] = None,
     target: Annotated[
-        Path | None, _option("DIR", "Write the model to this folder. Default: a new one in $OUTLEN_HOME/runs.", "--out")
+        Path | None, option("DIR", "Write the model to this folder. Default: a new one in $OUTLEN_HOME/runs.", "--out")
     ] = None,
     thresholds: Annotated[
-        str | None, _option("N,N", "Call answers medium, and long, from these token counts on. Default: 200,800.")
+        str | None, option("N,N", "Call answers medium, and long, from these token counts on. Default: 200,800.")
     ] = None,
-    storage: Annotated[str | None, _option("URL", "Share tuning between machines through this database.")] = None,
+    storage: Annotated[str | None, option("URL", "Share tuning between machines through this database.")] = None,
     study: Annotated[
-        str | None, _option("NAME", "Name the shared tuning study. --trials then counts the trials of all machines.")
+        str | None, option("NAME", "Name the shared tuning study. --trials then counts the trials of all machines.")
     ] = None,
-    recipe: Annotated[Path | None, _option("FILE", "Take the files and settings from a TOML recipe.")] = None,
-    data: Annotated[Path | None, _option("DIR", "Read the recipe's data from this folder.")] = None,
+    recipe: Annotated[Path | None, option("FILE", "Take the files and settings from a TOML recipe.")] = None,
+    data: Annotated[Path | None, option("DIR", "Read the recipe's data from this folder.")] = None,
     zoo: Zoo = None,
     as_json: Json = False,
     *,
@@ -83,25 +81,22 @@ def train(
     if recipe:
         files, settings = read_recipe(recipe, data)
     # An MLproject cannot leave a flag out, so it gives an empty domain.
-    given: dict[str, Any] = {"domain": domain or None, "base": base, "trials": trials, "seed": seed, "zoo": zoo}
-    given |= {"storage": storage, "study": study, "thresholds": _thresholds(thresholds)}
-    settings = dataclasses.replace(settings, **{name: value for name, value in given.items() if value is not None})
+    flags: dict[str, Any] = {"domain": domain or None, "base": base, "trials": trials, "seed": seed, "zoo": zoo}
+    flags |= {"storage": storage, "study": study, "thresholds": _thresholds(thresholds)}
+    settings = dataclasses.replace(settings, **{name: value for name, value in flags.items() if value is not None})
 
     selection = select_traces(files or [], settings.domain, where or (), options)
-    for line in selection.notes:
-        note(line)
+    note(*selection.notes)
     with _progress() as say:
         with needs_extra("train"):
             from outlen.training.run import run
         result = run(selection, settings, target, say)
 
-    for line in result.notes:
-        note(line)
+    note(*result.notes)
     warnings, publish = card.all_warnings(result.manifest), _publish_command(result, zoo)
     if not as_json:
         _summarise(result)
-    for line in warnings:
-        warn(line)
+    warn(*warnings)
     if as_json:
         shown = msgspec.to_builtins(result.manifest) | {"warnings": warnings}
         print_json({"path": str(result.path), "publish": publish, "notes": [*selection.notes, *result.notes], **shown})
@@ -122,13 +117,13 @@ def _print_next_step(result: Run, publish: str) -> None:
 
     manifest, report = result.manifest, result.path / REPORT
     if report.exists():
-        out.print(printable(f"\nReport: {report}"))
+        print_blocks(f"\nReport: {report}")
     scores = manifest.metrics.get(manifest.default_variant)
     if scores and not beats_chance(scores):
-        out.print(printable(f"The model is in {result.path}, but nothing shows yet that it is worth publishing."))
+        print_blocks(f"The model is in {result.path}, but nothing shows yet that it is worth publishing.")
         out.print("Next: collect more traces, and train again.")
     else:
-        out.print(printable(f"Publish it with:\n  {publish}"))
+        print_blocks(f"Publish it with:\n  {publish}")
 
 
 def _thresholds(text: str | None) -> Thresholds | None:
@@ -196,5 +191,57 @@ def _summarise(result: Run) -> None:
         print_table(Table("", ("", *(f"said {label}" for label in LABELS)), rows))
 
 
-def register(app: typer.Typer, bench: typer.Typer) -> None:
-    app.command()(train)
+def refresh(
+    context: typer.Context,
+    domain: Annotated[str, option("NAME", "Train on this domain's traces. The model gets the same name.")],
+    since: Annotated[
+        str | None, option("AGE|DATE", "Use only traces from this time on, as in 7d. Default: the newest 10,000.")
+    ] = None,
+    until: Annotated[str | None, option("AGE|DATE", "Use only traces up to this time.")] = None,
+    trials: Annotated[int, option("N", "Run up to this many tuning trials, as 'train' does.", min=0)] = 0,
+    resume: Annotated[
+        bool, switch("--resume", "Train now, even if a rollback or the like has paused refreshing.")
+    ] = False,
+    take_over: Annotated[
+        bool, switch("--take-over", "In a shared zoo, take this model over from the deployment that refreshes it now.")
+    ] = False,
+    zoo: Zoo = None,
+    as_json: Json = False,
+) -> None:
+    """Train on a domain's recent traces, and put the new model into use if it is better.
+
+    A better model is published, and the alias NAME@production is moved to it. The command does nothing when there
+    are few new traces, and is safe to run twice at once, so it suits cron. 'serve --learn' does the same by itself.
+
+    \b
+      outlen refresh --domain chat
+      outlen refresh --domain chat --since 7d --zoo s3://models/outlen
+    """
+    from outlen.learning import refresh as loop
+
+    done = loop.refresh(from_flags(loop.RefreshOptions, context, zoo=given(zoo)), note)
+    warn(*done.warnings)
+    lines = [] if done.outcome == "failed" else [done.describe()]
+    if done.outcome == "promoted":
+        lines.append(f"To roll back: outlen zoo rollback {domain}{zoo_flag(zoo)}")
+    print_result(done, as_json, lines)
+    if done.outcome == "failed":
+        raise OutlenError(done.reason)
+
+
+def ui(
+    port: Annotated[int, option("N", "Listen on this port, on 127.0.0.1 only.", min=1, max=65535)] = 5000,
+    as_json: Json = False,
+) -> None:
+    """Browse your training runs and registered models in MLflow's web pages. Ctrl-C stops it.
+
+    \b
+      outlen ui --port 5001
+    """
+    from outlen.training.tracking.client import prepare_ui, run_ui
+
+    site = prepare_ui(port)
+    if os.environ.get("MLFLOW_TRACKING_URI", site.tracking_uri) != site.tracking_uri:
+        warn("$MLFLOW_TRACKING_URI is set, so new runs go there. This shows the local ones.")
+    print_result(site, as_json, f"MLflow's UI will be at {site.url} in a few seconds. Ctrl-C stops it.")
+    raise typer.Exit(run_ui(site))

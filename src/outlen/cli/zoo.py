@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-import typer
 
-from outlen.cli import evaluate, refresh, release
-from outlen.cli.options import Json, ModelRef, Zoo
-from outlen.cli.output import note, print_blocks, print_json, print_table, printable, warn
+from outlen.cli.options import Json, ModelRef, Zoo, argument, option
+from outlen.cli.output import Block, note, print_blocks, print_json, print_result, warn
 from outlen.common.classes import THRESHOLDS
 from outlen.common.display import Table
 from outlen.errors import OutlenError
@@ -21,21 +19,6 @@ from outlen.zoo.index import Move
 from outlen.zoo.resolve import Found, resolve
 
 EXPORTED = "predictor.onnx"
-
-
-def register(app: typer.Typer, bench: typer.Typer) -> None:
-    zoo = typer.Typer(no_args_is_help=True, help="List, rank, fetch, check and release published models.")
-    zoo.command("list")(list_)
-    zoo.command()(evaluate.rank)
-    for command in (show, pull, release.promote, release.rollback, history, verify, export):
-        zoo.command()(command)
-    zoo.command()(release.reindex)
-    zoo.command()(release.remove)
-    zoo.command("remove-hashes")(release.remove_hashes)
-    app.command()(release.publish)
-    app.command()(refresh.refresh)
-    app.add_typer(zoo, name="zoo")
-    app.command()(release.ui)
 
 
 def _find(model: str, zoo: str | None) -> Found:
@@ -57,7 +40,7 @@ def _about(found: Found) -> dict[str, object]:
 
 
 def list_(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="List only this model's versions.")] = None,
+    name: Annotated[str | None, argument("[NAME]", "List only this model's versions.")] = None,
     zoo: Zoo = None,
     as_json: Json = False,
 ) -> None:
@@ -70,16 +53,12 @@ def list_(
       outlen zoo list recipes --zoo s3://models/outlen
     """
     rows, warnings = survey.list_versions(zoo, name)
-    for warning in warnings:
-        warn(warning)
+    warn(*warnings)
     if name and not rows:
         raise OutlenError(f"There is no model {name!r} here. Leave the name out to see what there is.")
-    if as_json:
-        print_json({"models": rows})
-    elif not rows:
+    if not rows:
         note("There are no models yet. Add one with: outlen publish DIR")
-    else:
-        print_blocks(*_list_tables(rows))
+    print_result({"models": rows}, as_json, *(_list_tables(rows) if rows else ()))
 
 
 def _list_tables(rows: list[survey.Listed]) -> Iterator[Table]:
@@ -101,15 +80,12 @@ def _list_tables(rows: list[survey.Listed]) -> Iterator[Table]:
     newest = {(row.name, row.zoo): row for row in rows}.values()
     if purposes := [(row.model.partition(":")[0], card.purpose(row.description)) for row in newest if row.description]:
         yield Table("What each is for", ("", ""), purposes, labels=2)
-    if tests := list(dict.fromkeys(test for row in rows for test in row.benchmarks)):
-        scores = [
-            (row.model, *(card.figure(row.benchmarks.get(test)) for test in tests)) for row in rows if row.benchmarks
-        ]
-        yield Table("Tau on common test sets (the TAU above is on each model's own traces)", ("", *tests), scores)
+    if benchmarks := card.benchmark_table([(row.model, row.benchmarks) for row in rows]):
+        yield benchmarks
 
 
 def history(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The model's name.")],
+    name: Annotated[str, argument("NAME", "The model's name.")],
     zoo: Zoo = None,
     as_json: Json = False,
 ) -> None:
@@ -119,13 +95,9 @@ def history(
       outlen zoo history chat
     """
     moves = survey.history(name, zoo)
-    if as_json:
-        print_json({"name": name, "history": moves})
-    elif not moves:
-        note(f"No promotion of {name} is on record.")
-    else:
-        header = ("WHEN (UTC)", "WHO", "ALIAS", "ACTION", "FROM", "TO", "WHY")
-        print_table(Table("", header, list(map(_history_row, moves)), labels=4, remarks=1))
+    header = ("WHEN (UTC)", "WHO", "ALIAS", "ACTION", "FROM", "TO", "WHY")
+    table = Table("", header, list(map(_history_row, moves)), labels=4, remarks=1)
+    print_result({"name": name, "history": moves}, as_json, table if moves else f"No promotion of {name} is on record.")
 
 
 def _history_row(move: Move) -> tuple[str, ...]:
@@ -148,35 +120,24 @@ def show(model: ModelRef, zoo: Zoo = None, as_json: Json = False) -> None:
     """
     found = _find(model, zoo)
     manifest = found.manifest
-    if as_json:
-        print_json(msgspec.to_builtins(manifest) | _about(found) | {"aliases": found.aliases, "path": found.path})
-        return
-    print(printable(f"{found.describe()}\n{manifest.description}".strip()), end="\n\n")
     rows = [("Aliases", ", ".join(found.aliases))] if found.aliases else []
     for key, value in card.facts(manifest):  # a model may know dozens of LLMs
         rows.append((key, textwrap.shorten(value, 200, placeholder=" ... (see the card)")))
     rows.append(("Card", str(found.path / "README.md")))
     rows += [(name, f"{found.path / v.file}: {card.signature(v.inputs)}") for name, v in manifest.variants.items()]
-    print_table(Table("", ("", ""), rows, labels=2))
+    blocks: list[Block] = [f"{found.describe()}\n{manifest.description}".strip(), Table("", ("", ""), rows, labels=2)]
     if manifest.metrics:
-        print()
-        print_table(Table("", ("Held out", *card.SCORE_HEADINGS[1:]), card.score_rows(manifest)))
-    for title, items in (
-        ("Warnings", card.all_warnings(manifest)),
-        ("Weaknesses", manifest.weaknesses),
-        ("Credits", manifest.credits),
-    ):
-        if items:
-            print(printable("\n- ".join((f"\n{title}:", *items))))
+        blocks.append(Table("", ("Held out", *card.SCORE_HEADINGS[1:]), card.score_rows(manifest)))
+    lists = {"Warnings": card.all_warnings(manifest), "Weaknesses": manifest.weaknesses, "Credits": manifest.credits}
+    blocks += ["\n- ".join([f"{title}:", *items]) for title, items in lists.items() if items]
+    result = msgspec.to_builtins(manifest) | _about(found) | {"aliases": found.aliases, "path": found.path}
+    print_result(result, as_json, *blocks)
 
 
 def pull(
     model: ModelRef,
     out: Annotated[
-        Path | None,
-        typer.Option(
-            "--out", metavar="DIR", help="Copy the files to this folder. Default: keep them only in the cache."
-        ),
+        Path | None, option("DIR", "Copy the files to this folder. Default: keep them only in the cache.", "--out")
     ] = None,
     zoo: Zoo = None,
     as_json: Json = False,
@@ -192,19 +153,13 @@ def pull(
     found = _find(model, zoo)
     folder = (out or found.path).expanduser().absolute()
     extract.pull(found, folder)
-    if as_json:
-        print_json(_about(found) | {"path": folder})
-    else:
-        print(printable(f"Pulled {found.describe()} into {folder}"))
+    print_result(_about(found) | {"path": folder}, as_json, f"Pulled {found.describe()} into {folder}")
 
 
 def verify(
     model: Annotated[
         str | None,
-        typer.Argument(
-            metavar="[MODEL]",
-            help="Check only this folder, name:3 or name@alias. A plain name checks all its versions.",
-        ),
+        argument("[MODEL]", "Check only this folder, name:3 or name@alias. A plain name checks all its versions."),
     ] = None,
     zoo: Zoo = None,
     as_json: Json = False,
@@ -217,33 +172,28 @@ def verify(
       outlen zoo verify
       outlen zoo verify recipes:3 --zoo s3://models/outlen
     """
-    from outlen.model.verify import load_checked
+    from outlen.release.checking import check
 
     results = []
-    for result in survey.verify(model, zoo, load_checked):
+    for result in check(model, zoo):
         results.append(result)
         if not as_json:
             status = "FAILED" if result.problems else "ok"
-            print(printable("\n  ".join((f"{status:6} {result.model} from {result.source}", *result.problems))))
+            print_blocks("\n  ".join((f"{status:6} {result.model} from {result.source}", *result.problems)))
     failed = [result.model for result in results if result.problems]
     if as_json:
         print_json({"ok": not failed, "checked": results})
     if failed:
-        raise OutlenError(f"{len(failed)} of {len(results)} failed verification: {', '.join(failed)}.")
+        raise OutlenError(f"{len(failed)} of {len(results)} failed verification: {', '.join(failed)}. See why above.")
     if not results:
         note("There are no models to verify.")
 
 
 def export(
     model: ModelRef,
-    out: Annotated[
-        str, typer.Option("--out", metavar="FILE", help="Write to this file, or into this folder.")
-    ] = EXPORTED,
+    out: Annotated[str, option("FILE", "Write to this file, or into this folder.", "--out")] = EXPORTED,
     variant: Annotated[
-        str,
-        typer.Option(
-            "--variant", metavar="lexical19|text|request", help="Export this variant. Clairvoyant loads only lexical19."
-        ),
+        str, option("lexical19|text|request", "Export this variant. Clairvoyant loads only lexical19.")
     ] = "lexical19",
     zoo: Zoo = None,
     as_json: Json = False,
@@ -253,11 +203,9 @@ def export(
     \b
       outlen zoo export bundled/general --out model/predictor.onnx
     """
-    from outlen.model.verify import load_checked
     from outlen.release import extract
 
     found = _find(model, zoo)
-    load_checked(found, variant)
     file = Path(out).expanduser().absolute()
     file = file / EXPORTED if file.is_dir() or out.endswith(("/", os.sep)) else file
     extract.export(found, variant, file)
@@ -265,11 +213,9 @@ def export(
     warnings = [useless] if useless else []
     if variant == "lexical19" and (thresholds := found.manifest.thresholds) != THRESHOLDS:
         warnings.append(f"This model's class thresholds are {thresholds} tokens, and Clairvoyant assumes {THRESHOLDS}.")
-    for warning in warnings:
-        warn(warning)
-    if as_json:
-        print_json(_about(found) | {"variant": variant, "path": file, "worth": worth, "warnings": warnings})
-        return
-    print(printable(f"Exported the {variant} variant of {found.describe()} to {file}\n{worth}"))
+    warn(*warnings)
+    lines = [f"Exported the {variant} variant of {found.describe()} to {file}", worth]
     if variant == "lexical19":
-        print(printable(f"Start Clairvoyant with ONNX_MODEL_PATH={shlex.quote(str(file))}"))
+        lines.append(f"Start Clairvoyant with ONNX_MODEL_PATH={shlex.quote(str(file))}")
+    result = _about(found) | {"variant": variant, "path": file, "worth": worth, "warnings": warnings}
+    print_result(result, as_json, lines)

@@ -243,7 +243,7 @@ class _Refresh:
         start = present.ref if previous is None and present.zoo else ""
         deployment = deployment_id(self.domain)
         move = Move(PRODUCTION, version, previous, "refresh", now(), reason, deployment, starting_model=start)
-        return aliases.promote_refreshed(self.store, self.domain, move, self.listing)
+        return aliases.move_if_unchanged(self.store, self.domain, move, self.listing)
 
     def _record(self, attempt: Attempt, marks: dict[str, Mark]) -> Attempt:
         """Save the state and log to MLflow. A failure is a warning, since it must not hide what the alias did."""

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outlen.errors import OutlenError
-from outlen.model.feature_sets import check_feature_set
+from outlen.model.verify import load_checked
 from outlen.zoo.hashes import without_hashes
 from outlen.zoo.index import INDEX
 from outlen.zoo.manifest import MANIFEST
@@ -44,7 +44,7 @@ def pull(found: Found, folder: Path) -> None:
 
 def export(found: Found, variant: str, file: Path) -> None:
     """Write one variant's ONNX file, which needs no other. A scheduler that watches it never sees half of it."""
-    check_feature_set(found.manifest, variant)
+    load_checked(found, variant)
     data = read_file(found.path, found.manifest, found.manifest.variants[variant].file)
     _check_outside_zoos(file.parent)
     file.parent.mkdir(parents=True, exist_ok=True)

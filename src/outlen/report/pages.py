@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-STYLE = resources.files(__package__).joinpath("page.css").read_text("utf-8")
+STYLE = resources.files("outlen.common").joinpath("page.css").read_text("utf-8")
 
 
 def render(template: str, package: str = __package__, **values: Any) -> bytes:

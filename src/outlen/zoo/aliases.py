@@ -28,6 +28,18 @@ def login_name() -> str:
         return ""
 
 
+def _record(store: WritableStore, name: str, decide: Callable[[Index], Move | None]) -> list[str]:
+    """Make the move, if any, that `decide` chooses from the index as it is at that moment. Returns warnings."""
+
+    def change(index: Index) -> Index:
+        move = decide(index)
+        return index.with_move(name, replace(move, user=login_name())) if move else index
+
+    with changing(store) as warnings:
+        store.update(change)
+    return warnings
+
+
 def move_alias(
     store: WritableStore,
     name: str,
@@ -44,43 +56,37 @@ def move_alias(
     """
     seen: list[int | None] = []
 
-    def move(index: Index) -> Index:
+    def move(index: Index) -> Move | None:
         pick(index, Ref(name, version), store.label)
         present = index.models[name].aliases.get(alias)
         if only_from is not None and present not in (*only_from, version):
             raise MovedMeanwhile(f"Someone moved {name}@{alias} during the comparison. Run it again.")
         if present != version or not seen:  # a retried write may find its own first attempt
             seen.append(present)
-        if present == version:
-            return index
-        return index.with_move(
-            name, Move(alias, version, present, "promote", now(), reason, user=login_name(), forced=forced)
-        )
+        return None if present == version else Move(alias, version, present, "promote", now(), reason, forced=forced)
 
-    with changing(store) as warnings:
-        store.update(move)
+    warnings = _record(store, name, move)
     return seen[-1], warnings
 
 
-def promote_refreshed(store: WritableStore, name: str, move: Move, seen: Listing) -> list[str]:
-    """Make a refresh's move, and return warnings.
+def move_if_unchanged(store: WritableStore, name: str, move: Move, seen: Listing) -> list[str]:
+    """Make a move that was decided on earlier, from the listing `seen`, and return warnings.
 
-    Raises MovedMeanwhile if anything has happened to the alias since `seen`, even if it points where it did.
+    Raises MovedMeanwhile if anything has happened to the alias since, even if it points where it did.
     """
-    move = replace(move, user=login_name())
 
-    def promote(index: Index) -> Index:
+    def if_unchanged(index: Index) -> Move | None:
         listing = index.listing(name)
-        if move in listing.history:  # a retried write found its own first attempt
-            return index
+        if replace(move, user=login_name()) in listing.history:  # a retried write found its own first attempt
+            return None
         pick(index, Ref(name, move.version), store.label)
         if listing.aliases.get(move.alias) != move.previous or _last(listing, move.alias) != _last(seen, move.alias):
-            raise MovedMeanwhile(f"Someone moved {name}@{move.alias} meanwhile.")
-        return index.with_move(name, move)
+            raise MovedMeanwhile(
+                f"Someone moved {name}@{move.alias} meanwhile. See who with: outlen zoo history {name}"
+            )
+        return move
 
-    with changing(store) as warnings:
-        store.update(promote)
-    return warnings
+    return _record(store, name, if_unchanged)
 
 
 def _last(listing: Listing, alias: str) -> Move | None:
@@ -110,17 +116,6 @@ def _moves(listing: Listing, alias: str) -> list[Move]:
     return moves if moves and moves[-1].version == listing.aliases.get(alias) else []
 
 
-def undoable(listing: Listing, alias: str) -> list[Move]:
-    """The promotions that no rollback has undone, the latest last."""
-    stack: list[Move] = []
-    for move in _moves(listing, alias):
-        if move.action == "rollback":
-            del stack[-1:]
-        elif move.action != "resume":
-            stack.append(move)
-    return stack
-
-
 def rolled_back(listing: Listing, alias: str) -> Move | None:
     """The alias's latest move, if it went back: by a rollback, or by promoting an older version."""
     if not (moves := _moves(listing, alias)):
@@ -133,57 +128,42 @@ def rolled_back(listing: Listing, alias: str) -> Move | None:
 def roll_back(store: WritableStore, name: str, alias: str, check: Callable[[int], object]) -> tuple[Move, list[str]]:
     """Undo the latest promotion, once `check` has passed the version that it leads back to."""
     listing = store.index().listing(name)
-    last = next(reversed(undoable(listing, alias)), None)
-    if last is None or not _can_undo(last, listing):
+    standing: list[Move] = []  # the promotions that no rollback has undone
+    for move in _moves(listing, alias):
+        if move.action == "rollback":
+            del standing[-1:]
+        elif move.action != "resume":
+            standing.append(move)
+    last = standing[-1] if standing else None
+    # Only a refresh had a model to fall back on before the alias existed.
+    if not last or not (last.previous in listing.versions if last.previous else last.action == "refresh"):
         raise OutlenError(
             f"There is no earlier version of {name}@{alias} to go back to. Choose one of "
             f"{', '.join(map(str, listing.versions))}, and run: outlen zoo promote {name}:N {alias}"
         )
     if last.previous:
         check(last.previous)
-    move = Move(alias, last.previous, last.version, "rollback", now(), user=login_name())
-
-    def undo(index: Index) -> Index:
-        if move in index.listing(name).history:  # a retried write found its own first attempt
-            return index
-        if _moves(index.listing(name), alias) != _moves(listing, alias):
-            raise MovedMeanwhile(f"Someone moved {name}@{alias} just now. See: outlen zoo history {name}")
-        return index.with_move(name, move)
-
-    with changing(store) as warnings:
-        store.update(undo)
-    return move, warnings
-
-
-def _can_undo(move: Move, listing: Listing) -> bool:
-    if move.previous:
-        return move.previous in listing.versions
-    return move.action == "refresh"  # only a refresh had a model to fall back on before the alias existed
+    move = Move(alias, last.previous, last.version, "rollback", now())
+    return move, move_if_unchanged(store, name, move, listing)
 
 
 def end_rollback(store: WritableStore, name: str, alias: str) -> None:
     """Note in the history that refreshes may move the alias again."""
 
-    def resume(index: Index) -> Index:
-        if not (last := rolled_back(index.listing(name), alias)):
-            return index
-        return index.with_move(name, Move(alias, last.version, last.version, "resume", now(), user=login_name()))
+    def resume(index: Index) -> Move | None:
+        last = rolled_back(index.listing(name), alias)
+        return Move(alias, last.version, last.version, "resume", now()) if last else None
 
-    with changing(store):
-        store.update(resume)
+    _record(store, name, resume)
 
 
 def take_over(store: WritableStore, name: str, alias: str, deployment: str) -> None:
     """Note in the history that this deployment's refreshes move the alias from now on. It ends a rollback too."""
 
-    def claim(index: Index) -> Index:
+    def claim(index: Index) -> Move | None:
         if index.listing(name) == Listing():
-            return index
+            return None
         version = index.listing(name).aliases.get(alias)
-        reason = "A deployment took over the refreshes."
-        return index.with_move(
-            name, Move(alias, version, version, "resume", now(), reason, deployment, user=login_name())
-        )
+        return Move(alias, version, version, "resume", now(), "A deployment took over the refreshes.", deployment)
 
-    with changing(store):
-        store.update(claim)
+    _record(store, name, claim)

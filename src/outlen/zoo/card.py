@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from outlen.common.display import Table
 from outlen.zoo.manifest import HASHES, Manifest, Scores, Tensor
 
 CONTENDERS = {
@@ -69,6 +70,13 @@ def score_rows(manifest: Manifest) -> list[tuple[str, ...]]:
 
     names = dict.fromkeys((*CONTENDERS, *manifest.metrics))
     return [row(name, manifest.metrics[name]) for name in names if name in manifest.metrics]
+
+
+def benchmark_table(models: Sequence[tuple[str, Mapping[str, float]]]) -> Table | None:
+    """Models side by side, from each one's name and `Manifest.benchmarks`. None if none has such scores."""
+    tests = list(dict.fromkeys(test for _, scores in models for test in scores))
+    rows = [[name, *(figure(scores.get(test)) for test in tests)] for name, scores in models if scores]
+    return Table("Tau within each LLM on common test sets", ("Model", *tests), rows) if rows else None
 
 
 def beats_baselines(manifest: Manifest, variant: str | None = None) -> bool:

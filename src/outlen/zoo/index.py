@@ -53,6 +53,9 @@ class Listing(msgspec.Struct, frozen=True):
     history: tuple[Move, ...] = ()  # the oldest first
     removed: tuple[int, ...] = ()  # numbers that are never used again
 
+    def aliases_of(self, version: int) -> list[str]:
+        return [alias for alias, target in self.aliases.items() if target == version]
+
 
 class Index(msgspec.Struct, frozen=True):
     """The contents of index.json. Each `with_` method returns a changed copy."""
@@ -75,9 +78,8 @@ class Index(msgspec.Struct, frozen=True):
 
     def with_version(self, name: str, version: int, entry: Entry) -> "Index":
         listing = self.listing(name)
-        return self.with_listing(
-            name, replace(listing, versions=dict(sorted((listing.versions | {version: entry}).items())))
-        )
+        versions = dict(sorted((listing.versions | {version: entry}).items()))
+        return self.with_listing(name, replace(listing, versions=versions))
 
     def without_version(self, name: str, version: int) -> "Index":
         listing = self.listing(name)
@@ -128,7 +130,7 @@ def parse_ref(text: str) -> Ref:
 def parse_index(data: bytes, where: str) -> Index:
     """Read an index's bytes, and refuse one with unsafe names. `where` names it in an error."""
     if len(data) > MAX_INDEX_BYTES:
-        raise OutlenError(f"{where} is over {MAX_INDEX_BYTES >> 20} MiB, which is too large for a zoo's index.")
+        raise OutlenError(f"{where} is over {MAX_INDEX_BYTES >> 20} MiB, too large for a zoo's index. Check --zoo.")
     index = decode(data, Index, where)
     for name, listing in index.models.items():
         for word in (name, *listing.aliases):
@@ -161,5 +163,5 @@ def pick(index: Index, ref: Ref, where: str) -> int:
         version = listing.aliases[ref.alias]
     if version not in listing.versions:
         known = ", ".join(map(str, listing.versions))
-        raise OutlenError(f"{ref.name} has no version {version} in {where}. It has: {known}.")
+        raise OutlenError(f"{ref.name} has no version {version} in {where}. Choose one of {known}.")
     return version

@@ -15,7 +15,7 @@ from outlen.zoo.hashes import keep_hashes, stored_hashes, without_hashes
 from outlen.zoo.index import INDEX, Entry, Index, Move, Ref, pick
 from outlen.zoo.manifest import HASHES, MANIFEST, Manifest
 from outlen.zoo.site import PAGE_NAMES, changing
-from outlen.zoo.stores.store import Unreachable, WritableStore
+from outlen.zoo.stores.store import WritableStore, noting
 from outlen.zoo.version import (
     CARD,
     CONTENTS,
@@ -57,7 +57,7 @@ def publish(
         if not index.models:  # the index comes first, so that a version without one always means that it was lost
             index = store.update(lambda index: index)
         version, damaged = _intact_copy(store, index, source)
-        warnings += [f"{name}:{n} is this same model, but its files are damaged." for n in damaged]
+        warnings += [f"{name}:{n} is this same model, but its files are damaged. Remove it." for n in damaged]
         new = False
         if version is None:
             index, version, new = _add_version(store, index, source, files, damaged)
@@ -101,14 +101,10 @@ def _intact_copy(store: WritableStore, index: Index, manifest: Manifest) -> tupl
     """The oldest version that is this same model and is whole, and the damaged ones before it."""
     damaged: list[int] = []
     for version in _copies(index, manifest):
-        try:
+        with noting([]):
             store.files(manifest.name, version, index.models[manifest.name].versions[version])
-        except Unreachable:
-            raise
-        except OutlenError:
-            damaged.append(version)
-        else:
             return version, damaged
+        damaged.append(version)
     return None, damaged
 
 
@@ -194,15 +190,13 @@ def reindex(store: WritableStore) -> Reindexed:
         raise OutlenError(f"There are no versions in {store.label}. Check the location.")
     with changing(store) as warnings:
         for name, version in stored:
-            try:
+            problems: list[str] = []
+            with noting(problems):
                 entry = Entry(sha256(store.read(f"{name}/{version}/{MANIFEST}", MAX_MANIFEST_BYTES)))
                 store.files(name, version, entry)
                 manifest, _ = store.manifest(name, version, entry)
                 found[Ref(name, version)] = Entry(entry.manifest_sha256, identity(manifest), manifest.created)
-            except Unreachable:
-                raise
-            except OutlenError as error:
-                warnings.append(f"{name}:{version} was left out. {error}")
+            warnings += [f"{name}:{version} was left out. {problem}" for problem in problems]
         store.update(add)
     return Reindexed(store.location, tuple(map(str, added)), tuple(warnings))
 
@@ -212,7 +206,7 @@ def check_removable(store: WritableStore, index: Index, name: str, version: int)
     listing = index.listing(name)
     if version not in listing.removed or (name, version) not in store.stored():
         pick(index, Ref(name, version), store.label)
-    if aliases := [alias for alias, target in listing.aliases.items() if target == version]:
+    if aliases := listing.aliases_of(version):
         names = ", ".join(f"{name}@{alias}" for alias in aliases)
         raise OutlenError(
             f"{name}:{version} is in use as {names}, so it was not removed. "

@@ -43,7 +43,7 @@ def open_zoo(location: str) -> Store:
             with needs_extra("s3"):
                 from outlen.zoo.stores.s3 import S3
             return S3(location)
-    raise UsageError(f"A zoo is a folder, or an s3://, http:// or https:// address; {scheme}:// is not supported.")
+    raise UsageError(f"A zoo cannot be at {scheme}://. Give a folder, or an s3://, http:// or https:// address.")
 
 
 def user_zoo() -> Folder:
@@ -162,7 +162,7 @@ def resolve_in(store: Store, ref: Ref) -> Found:
             folder.manifest(ref.name, version, listing.versions[version])[0],
             store.location,
             f"{folder.label}, which cannot be reached" if offline else store.label,
-            tuple(alias for alias, target in listing.aliases.items() if target == version),
+            tuple(listing.aliases_of(version)),
             offline,
         )
 

@@ -18,7 +18,7 @@ from outlen.zoo.index import MAX_INDEX_BYTES, Index, Listing, Ref
 from outlen.zoo.manifest import Manifest
 from outlen.zoo.resolve import is_bundled, user_zoo
 from outlen.zoo.stores.folder import Folder
-from outlen.zoo.stores.store import Conflict, Store, Unreachable, WritableStore
+from outlen.zoo.stores.store import Conflict, Store, WritableStore, noting
 from outlen.zoo.version import CARD, sha256
 
 # Each page's name, then the one that it takes where the first is a file of the user's own.
@@ -159,12 +159,8 @@ def _manifests(store: Store, name: str, listing: Listing) -> dict[int, Manifest]
     """The manifests of the versions that are shown, the newest first. A damaged one is left out."""
     found = {}
     for version in _shown(listing):
-        try:
+        with noting([]):
             found[version], _ = store.manifest(name, version, listing.versions[version])
-        except Unreachable:
-            raise
-        except OutlenError:
-            continue
     return found
 
 
@@ -193,13 +189,8 @@ def _overview(newest: Sequence[Manifest]) -> Iterator[Table]:
     yield Table(
         "Each model on its own held-out traces", ("Model", "Purpose", "Tau", "Prompt length tau"), rows, labels=2
     )
-    if tests := list(dict.fromkeys(test for one in newest for test in one.benchmarks)):
-        rows = [
-            [link, *(card.figure(one.benchmarks.get(test)) for test in tests)]
-            for link, one in zip(links, newest, strict=True)
-            if one.benchmarks
-        ]
-        yield Table("Tau within each LLM on common test sets", ("Model", *tests), rows)
+    if table := card.benchmark_table([(link, one.benchmarks) for link, one in zip(links, newest, strict=True)]):
+        yield table
 
 
 def _about(manifest: Manifest) -> Iterator[_Block]:
@@ -223,7 +214,7 @@ def _versions(name: str, listing: Listing, manifests: Mapping[int, Manifest]) ->
     rows = [
         [
             _Link(name, version),
-            ", ".join(alias for alias, target in listing.aliases.items() if target == version) or "-",
+            ", ".join(listing.aliases_of(version)) or "-",
             listing.versions[version].published[:10],
             *(_taus(manifests[version]) if version in manifests else ("damaged", "-")),
         ]
@@ -264,7 +255,7 @@ def _html(blocks: Sequence[_Block]) -> str:
                 parts.append(_html_table(block))
             case _:
                 parts.append(f"<p>{_text(block)}</p>")
-    style = resources.files("outlen").joinpath("report/page.css").read_text("utf-8") + _OWN_STYLE
+    style = resources.files("outlen.common").joinpath("page.css").read_text("utf-8") + _OWN_STYLE
     head = [
         '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -275,7 +266,7 @@ def _html(blocks: Sequence[_Block]) -> str:
 
 
 def _html_table(table: Table) -> str:
-    """A table as report/page.css styles it."""
+    """A table as common/page.css styles it."""
 
     def cell(tag: str, at: int, text: str) -> str:
         kind = ' class="words"' if table.is_words(at) else ""

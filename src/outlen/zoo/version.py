@@ -63,7 +63,7 @@ def decode(data: bytes, kind: type[T], where: str) -> T:
 def parse_manifest(data: bytes, where: str) -> Manifest:
     """Read a manifest's bytes, and refuse one that is unsafe or incomplete. `where` names it in an error."""
     if len(data) > MAX_MANIFEST_BYTES:
-        raise OutlenError(f"{where} is over {MAX_MANIFEST_BYTES >> 20} MiB, which is too large for a manifest.")
+        raise OutlenError(f"{where} is over {MAX_MANIFEST_BYTES >> 20} MiB, too large for a manifest. {REPAIR}")
     manifest = decode(data, Manifest, where)
     if problem := _problem(manifest):
         raise OutlenError(f"{where} is refused: {problem}. {REPAIR}")

@@ -43,6 +43,8 @@ def new_session() -> AioSession:
 
 
 class S3(WritableStore):
+    """A zoo at an s3:// address."""
+
     def __init__(self, location: str) -> None:
         self._bucket, _, prefix = location[len("s3://") :].partition("/")
         if not self._bucket or "@" in self._bucket or "?" in location:

@@ -4,7 +4,7 @@ import re
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from outlen.common.home import is_name
 from outlen.errors import OutlenError
@@ -21,6 +21,17 @@ class Unreachable(OutlenError):
 
 class Conflict(OutlenError):
     """Another writer changed a file between its reading and its replacement."""
+
+
+@contextmanager
+def noting(problems: list[str]) -> Iterator[None]:
+    """Add an OutlenError's message to `problems` and go on, so that damage hides nothing else. Unreachable passes."""
+    try:
+        yield
+    except Unreachable:
+        raise
+    except OutlenError as error:
+        problems.append(str(error))
 
 
 class Store(ABC):
