@@ -159,6 +159,7 @@ def test_a_slow_download_has_a_deadline(server, monkeypatch):
 
 def test_another_host_is_contacted_only_when_allowed_and_never_gets_the_token(server, zoo, monkeypatch):
     monkeypatch.setenv("OUTLEN_ZOO_TOKEN", "dummy")
+    monkeypatch.setenv("OUTLEN_ZOO_TOKEN_FOR", server.url)
     with faulty_web(zoo) as storage:
         server.faults["text.onnx"] = reply(302, Location=f"http://localhost:{storage.server_port}/toy/1/text.onnx")
         with pytest.raises(OutlenError, match="OUTLEN_ZOO_REDIRECT_HOSTS=localhost"):
@@ -168,6 +169,27 @@ def test_another_host_is_contacted_only_when_allowed_and_never_gets_the_token(se
         assert outlen.load("toy", zoo=server.url).predict("x").expected_tokens == 10
     assert [headers["Authorization"] for _, headers in storage.requests] == [None]
     assert {headers["Authorization"] for _, headers in server.requests} == {"Bearer dummy"}
+
+
+@pytest.mark.parametrize(
+    ("usual_zoo", "token_for", "sent"),
+    [
+        ("", "", False),
+        ("https://example.org/zoo", "", False),
+        ("{url}/other", "", True),
+        ("{url}", "https://example.org", False),
+        ("", "{url}/zoo/", True),
+        ("", "{host}", False),  # which means HTTPS
+        ("", "http://[", False),
+    ],
+)
+def test_the_token_goes_only_to_the_server_that_it_is_for(server, monkeypatch, usual_zoo, token_for, sent):
+    for name, value in {"ZOO": usual_zoo, "ZOO_TOKEN_FOR": token_for, "ZOO_TOKEN": "dummy"}.items():
+        monkeypatch.setenv(f"OUTLEN_{name}", value.format(url=server.url, host=server.url.removeprefix("http://")))
+    server.faults["text.onnx"] = reply(401)
+    with pytest.raises(OutlenError, match="Check .OUTLEN_ZOO_TOKEN" if sent else f"TOKEN_FOR={server.url}$"):
+        resolve("toy", server.url)
+    assert {headers["Authorization"] for _, headers in server.requests} == {"Bearer dummy" if sent else None}
 
 
 def test_a_redirect_cannot_lead_to_a_local_file(server, zoo):

@@ -4,6 +4,7 @@ import os
 import re
 import time
 import urllib.request
+from contextlib import suppress
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.error import HTTPError
@@ -34,6 +35,8 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 class Web(Store):
+    """A zoo at an http:// or https:// address."""
+
     def __init__(self, location: str) -> None:
         try:
             parts = urlsplit(location)
@@ -63,7 +66,7 @@ class Web(Store):
             except HTTPError as error:
                 error.close()
                 if error.code not in (301, 302, 303, 307, 308) or not error.headers["Location"]:
-                    raise _refusal(error.code, self.where(path)) from None
+                    raise self._refusal(error.code, self.where(path)) from None
                 url = self._redirect(url, error.headers["Location"])
             except (OSError, HTTPException, UnicodeError) as error:
                 reason = getattr(error, "reason", error)
@@ -77,9 +80,22 @@ class Web(Store):
         token = os.environ.get("OUTLEN_ZOO_TOKEN", "").strip()
         if not (token.isascii() and token.isprintable()):
             raise UsageError("$OUTLEN_ZOO_TOKEN has characters that a token cannot hold. Copy it again.")
-        if token and urlsplit(url)[:2] == urlsplit(self.location)[:2]:
+        if token and _origin(url) == _origin(self.location) == _token_origin():
             headers["Authorization"] = f"Bearer {token}"
         return headers
+
+    def _refusal(self, status: int, url: str) -> Exception:
+        if status in (404, 410):
+            return FileNotFoundError(url)
+        if status >= 500 or status in (408, 429):
+            return Unreachable(f"Cannot reach {url} (HTTP {status}). Try again later.")
+        if status not in (401, 403):
+            fix = "Check the address."
+        elif "Authorization" in self._headers(url):
+            fix = "Check $OUTLEN_ZOO_TOKEN."
+        else:
+            fix = f"If the zoo is private, set $OUTLEN_ZOO_TOKEN, and also OUTLEN_ZOO_TOKEN_FOR={_origin(url)}"
+        return OutlenError(f"{url} was refused (HTTP {status}). {fix}")
 
     def _redirect(self, url: str, target: str) -> str:
         """Where a redirect leads, if that is a host that the user gave."""
@@ -113,10 +129,16 @@ def _body(response: HTTPResponse, limit: int) -> bytes:
     return bytes(data)
 
 
-def _refusal(status: int, url: str) -> Exception:
-    if status in (404, 410):
-        return FileNotFoundError(url)
-    if status >= 500 or status in (408, 429):
-        return Unreachable(f"Cannot reach {url} (HTTP {status}). Try again later.")
-    fix = "If the zoo is private, set $OUTLEN_ZOO_TOKEN." if status in (401, 403) else "Check the address."
-    return OutlenError(f"{url} was refused (HTTP {status}). {fix}")
+def _origin(address: str) -> str:
+    """An address up to its path."""
+    parts = urlsplit(address.lower())
+    return f"{parts.scheme}://{_HUGGING_FACE if parts.netloc in _HUGGING_FACE_NAMES else parts.netloc}"
+
+
+def _token_origin() -> str | None:
+    """The one server that may be sent $OUTLEN_ZOO_TOKEN, so that trying someone else's zoo does not give it away."""
+    if address := os.environ.get("OUTLEN_ZOO_TOKEN_FOR", "").strip():
+        address = address if "://" in address else f"https://{address}"
+    with suppress(ValueError):
+        return _origin(address or os.environ.get("OUTLEN_ZOO", ""))
+    return None
