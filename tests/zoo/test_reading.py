@@ -61,7 +61,7 @@ def test_the_order_of_lookup(cli, tmp_path, zoo, monkeypatch):
         ("", "not a valid model name"),
         ("toy:two", "name:3"),
         ("toy:0", "no version 0"),
-        ("toy:7", "It has: 1, 2"),
+        ("toy:7", "Choose one of 1, 2"),
         ("toy@staging", "It has: production"),
         ("soup", "It has: toy"),
         ("x" * 5000, "not a valid model name"),
@@ -146,7 +146,7 @@ def test_list_says_what_a_model_is_for_and_how_it_compares(cli, tmp_path):
     add(tmp_path / "z", tmp_path / "a", description="For soup. It knows little else.", benchmarks={"chat": 0.5})
     add(tmp_path / "z", tmp_path / "b", name="other", benchmarks={"chat": 0.25, "maths": 0.7})
     lines = [" ".join(line.split()) for line in cli("zoo", "list", "--zoo", tmp_path / "z").out.splitlines()]
-    assert {"toy For soup", "chat maths", "toy:1 0.50 -", "other:1 0.25 0.70"} <= set(lines)
+    assert {"toy For soup", "Model chat maths", "toy:1 0.50 -", "other:1 0.25 0.70"} <= set(lines)
 
 
 def test_list_and_show(cli, zoo):
