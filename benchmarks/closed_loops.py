@@ -35,7 +35,11 @@ def words(name: str, tokens: float) -> str:
 
 @dataclass
 class Office:
-    """Makes the clients of one run."""
+    """Makes the clients of one run.
+
+    Tasks that begin before `until` are timed. Everybody carries on until the last of those has ended, since a task
+    that had the backend to itself would be quick in any order.
+    """
 
     backend: Deployment
     seed: int
@@ -43,6 +47,22 @@ class Office:
     shared: bool = False  # whether all have one key
     error: float = 0.7  # the standard deviation of a length's logarithm about its prediction
     _numbers: Iterator[int] = field(default_factory=itertools.count)
+    _timed: set[str] = field(default_factory=set)  # the tasks that are under way
+
+    @property
+    def closed(self) -> bool:
+        return self.backend.now > self.until and not self._timed
+
+    def task(self, name: str, requests: Client) -> Client:
+        """Send a task's requests."""
+        for step, ask in enumerate(requests):
+            if self.closed:
+                return
+            if not step and ask.at <= self.until:
+                self._timed.add(name)
+            ask.task = name if name in self._timed else None
+            yield ask
+        self._timed.discard(name)
 
     def add(self, count: int, client: Callable[..., Client], **settings: object) -> None:
         for _ in range(count):
@@ -60,7 +80,7 @@ class Office:
         for conversation in (f"{name}.{number}" for number in itertools.count()):
             context, after = 30.0, rng.expovariate(1 / pause_s)
             for turn in range(rng.randint(1, 5)):
-                if self.backend.now + after > self.until:
+                if self.closed:
                     return
                 shape = Shape(prompt="", earlier_answers=turn)
                 fields = {"text": words(conversation, context), "shape": shape, "conversation": conversation}
@@ -78,33 +98,39 @@ class Office:
             yield self.ask(rng, 0.05, tokens, "front end", part="background", text=text, shape=shape, streamed=False)
 
     def agent(self, name: str, rng: random.Random, llm: str = "a", pause_s: float = 240, step_s: float = 1) -> Client:
-        for task in (f"{name}.{number}" for number in itertools.count()):
-            pause = 10 + rng.expovariate(1 / pause_s)
-            if self.backend.now + pause > self.until:
-                return
+        def steps(task: str, pause: float) -> Client:
             for step in range(25):
                 shape = Shape(prompt="", system="agent", model=llm, earlier_answers=step, last_results=min(step, 1))
                 fields = {"text": words(task, 2000 + 200 * step), "shape": shape, "conversation": task, "llm": llm}
-                yield self.ask(rng, step_s if step else pause, 100, name, part="agent", task=task, **fields)
+                yield self.ask(rng, step_s if step else pause, 100, name, part="agent", **fields)
+
+        for task in (f"{name}.{number}" for number in itertools.count()):
+            if self.closed:
+                return
+            yield from self.task(task, steps(task, 10 + rng.expovariate(1 / pause_s)))
 
     def worker(self, name: str, rng: random.Random, tokens: float = 15, part: str = "batch") -> Client:
         """Works through tasks of 50 rows."""
-        for row in itertools.count():
-            if row % 50 == 0 and self.backend.now > self.until:
+
+        def rows(first: int) -> Client:
+            for text in (words(part, 60) + f"{name} {row}" for row in range(first, first + 50)):
+                yield self.ask(rng, 0.01, tokens, part, part=part, text=text, conversation=text, streamed=False)
+
+        for number in itertools.count():
+            if self.closed:
                 return
-            text, task = words(part, 60) + f"{name} {row}", f"{name}.{row // 50}"
-            yield self.ask(rng, 0.01, tokens, part, part=part, task=task, text=text, conversation=text, streamed=False)
+            yield from self.task(f"{name}.{number}", rows(50 * number))
 
     def retrieval(self, name: str, rng: random.Random, pause_s: float = 90) -> Client:
         """An app that answers a person's question from passages that it found."""
-        while self.backend.now < self.until:
+        while not self.closed:
             text, shape = words(f"passage{rng.random()}", 3000), Shape(prompt="", system="retrieval")
             after = 10 + rng.expovariate(1 / pause_s)
             yield self.ask(rng, after, 150, "retrieval", part="chat", text=text, shape=shape, conversation=text)
 
     def editor(self, name: str, rng: random.Random) -> Client:
         """Asks for a completion at each pause in typing, and hangs up at the next keystroke."""
-        while self.backend.now < self.until:
+        while not self.closed:
             at, shape = self.backend.now + rng.expovariate(1 / 120), Shape(prompt="", kind="completion", max_tokens=64)
             for _ in range(20):
                 gives_up = at + 0.1 + rng.expovariate(1 / 2)
@@ -146,6 +172,10 @@ MIXES = {
     ),
     "many workers": Mix(((6, "person", {}), (32, "worker", {"tokens": 150}))),
     "poor predictions": Mix(_TEAM, error=1.2),
+    "crowd alone": Mix(((20, "person", {}),)),
+    "crowd with good predictions": Mix(((16, "person", {}),), error=0.4),
+    "quick people and a batch": Mix(((5, "person", {"pause_s": 60}), (4, "worker", {"tokens": 150}))),
+    "editors and a batch": Mix(((3, "person", {}), (4, "editor", {}), (4, "worker", {"tokens": 60}))),
 }
 
 
@@ -167,7 +197,7 @@ def measure(asks: list[Ask]) -> dict[str, list[float]]:
     for ask in asks:
         if ask.task:
             tasks[ask.task].append(ask)
-        else:
+        elif ask.part in FOR_PEOPLE:
             found[ask.part].append((ask.first if ask.part == "chat" else ask.ended) - ask.at)
     for steps in tasks.values():
         found[steps[0].part].append(steps[-1].ended - steps[0].at)
@@ -189,7 +219,12 @@ class Comparison:
 
 
 def compare(mix: Mix, seeds: range, hours: float = HOURS) -> list[Comparison]:
-    """People's mean and p95, and the mean time of jobs' tasks, over the runs of all seeds together."""
+    """People's mean and p95, and the mean time of jobs' tasks, over the runs of all seeds together.
+
+    A mix with a batch has many times the requests and the tasks in an hour, so it is run on every fourth seed.
+    """
+    if any(name == "worker" for _, name, _ in mix.clients):
+        seeds = seeds[::4]
     sides = [[measure(run(mix, seed, direct=direct, hours=hours)) for seed in seeds] for direct in (True, False)]
     found = []
     for part in sorted(sides[0][0], key=lambda part: (*FOR_PEOPLE, part).index(part)):

@@ -34,7 +34,7 @@ from outlen.common.home import DEFAULT_MODEL
 from outlen.importing.read import iter_traces
 from outlen.proxy.queue.snapshot import WINDOW
 from outlen.scheduling.policy import DEFAULT_MAX_OVERTAKE_S
-from outlen.simulation.queue.queueing import waits
+from outlen.simulation.queue.queueing import run_queue
 from outlen.simulation.waits.observed import waits_in_traces
 
 OUTLEN = (sys.executable, "-m", "outlen")
@@ -159,7 +159,7 @@ async def scale(args, folder):
     tokens = rng.lognormal(5.5, 0.9, args.rows).astype(int) + 1
     predicted = tokens * rng.lognormal(0, 0.7, args.rows)
     arrivals = rng.exponential(tokens.mean() / 30 / 2 / 0.85, args.rows).cumsum()
-    held = waits(arrivals, tokens / 30, predicted / 30, 2) * 1000
+    held = run_queue(arrivals, tokens / 30, predicted / 30, 2).wait * 1000
     with file.open("w") as lines:
         for n in range(args.rows):
             row = {"format_version": 1, "time": datetime.fromtimestamp(1.78e9 + arrivals[n], UTC).isoformat()}

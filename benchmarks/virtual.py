@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from outlen.protocols.requests.shape import EMPTY, Shape
 from outlen.scheduling.chains import Chains
-from outlen.scheduling.cost import Rates, Speed, Timing, prefix_of_text
+from outlen.scheduling.cost import AnswerTiming, Rates, Speed, prefix_of_text
 from outlen.scheduling.dispatcher import Dispatcher
 from outlen.scheduling.lanes import ReplicaState, Ticket
 from outlen.scheduling.policy import SERVE_DEFAULTS, Priority
@@ -178,7 +178,8 @@ class Deployment:
             self._at(ask.first + 0.01, begin)
         parts = (0, 0, 0) if self.replies == "untimed" else (prefill_s, ask.seconds, load_s)
         tokens, ends = round(ask.seconds * self.speed.output_tokens_per_s), ask.first + ask.seconds
-        timing = Timing(len(ask.text) / 4, tokens, ends - ask.sent, ask.first - ask.sent if streamed else None, *parts)
+        first_s = ask.first - ask.sent if streamed else None
+        timing = AnswerTiming(len(ask.text) / 4, tokens, ends - ask.sent, first_s, *parts)
         self._at(ends, lambda: self._end(ask, timing))
 
     def _end(self, ask, timing):

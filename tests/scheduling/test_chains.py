@@ -91,10 +91,17 @@ def test_traces_that_went_direct_show_their_chains():
 
 @pytest.mark.parametrize(
     ("mix", "hours"),
-    [("team", 2), ("team as one client", 1), ("batch as one client", 0.15), ("swapped agent", 1)],
+    [
+        ("team", 2),
+        ("team as one client", 1),
+        ("batch as one client", 0.3),
+        ("swapped agent", 1),
+        ("editors", 1),
+        ("many workers", 0.1),
+    ],
 )
 def test_people_wait_no_longer_than_direct_and_jobs_little_longer(mix, hours):
     found = compare(MIXES[mix], range(100, 102), hours)
     assert [each for each in found if not each.kept] == []
-    if mix == "team":
+    if mix in ("team", "many workers"):
         assert found[0].served < 0.75 * found[0].direct

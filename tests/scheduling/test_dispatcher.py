@@ -6,7 +6,7 @@ import pytest
 from virtual import SPEED, Ask, Deployment
 
 from outlen.scheduling.chains import Link, Role
-from outlen.scheduling.cost import MAX_LLMS, Rates, Speed, Timing, prefix_of_text, shared_tokens
+from outlen.scheduling.cost import MAX_LLMS, AnswerTiming, Rates, Speed, prefix_of_text, shared_tokens
 from outlen.scheduling.dispatcher import Dispatcher, Reason
 from outlen.scheduling.lanes import Admission, ReplicaState, Ticket
 from outlen.scheduling.policy import SERVE_DEFAULTS, Priority
@@ -29,7 +29,7 @@ def test_the_number_of_slots_is_found(parallel, replies):
     rng = random.Random(parallel)
     asks = [Ask(number * 5 / parallel, rng.uniform(3, 15)) for number in range(60 * parallel)]
     deployment = Deployment(parallel=parallel, replies=replies).run(asks)
-    missed = 0 if replies == "streamed" else parallel // 8  # whole replies show little of when they began
+    missed = parallel // 8 if replies == "untimed" else 0  # such a reply shows little of when it began
     assert parallel - missed <= deployment.states[0].most_slots() <= parallel
     assert sum(each.started > each.sent for each in asks) < len(asks) / 4  # few wait inside the backend
 
@@ -75,7 +75,7 @@ def test_a_request_that_began_late_in_anothers_answer_is_not_taken_for_a_fifth_s
     replica.start(passing, 10.01, Admission.trial)
     # The last takes the fourth slot. As it ends, the other begins, and the proxy hears of that first.
     replica.first_output(passed.run, 14)
-    replica.end(passing, 14.01, Timing(10, 400, total_s=4, output_s=3.9), rates)
+    replica.end(passing, 14.01, AnswerTiming(10, 400, total_s=4, output_s=3.9), rates)
     assert replica.most_slots() == 4
 
 
@@ -266,9 +266,9 @@ def test_a_shared_beginning_is_placed_closely():
 @pytest.mark.parametrize(
     "timing",
     [
-        Timing(2000, 500, 6.0, prefill_s=1.0, output_s=5.0),
-        Timing(2000, 500, 6.0, first_output_s=1.0),
-        Timing(3000, 500, 6.0, first_output_s=1.0, cached_tokens=1000),
+        AnswerTiming(2000, 500, 6.0, prefill_s=1.0, output_s=5.0),
+        AnswerTiming(2000, 500, 6.0, first_output_s=1.0),
+        AnswerTiming(3000, 500, 6.0, first_output_s=1.0, cached_tokens=1000),
     ],
 )
 def test_speeds_come_from_the_servers_timings_or_the_proxys(timing):

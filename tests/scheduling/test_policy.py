@@ -7,8 +7,8 @@ import pytest
 from virtual import Ask, Deployment
 
 from outlen.protocols.requests.shape import Shape
-from outlen.scheduling.policy import ARRIVAL_ORDER, Job, Policy, Priority, Queue
-from outlen.simulation.queue.queueing import waits
+from outlen.scheduling.policy import ARRIVAL_ORDER, Entry, Policy, Priority, Queue
+from support.waits import waits
 
 UNBOUNDED = Policy(ageing=0.03, max_overtake_s=math.inf)
 
@@ -63,17 +63,17 @@ def queued(*jobs):
     ("slots", "cost_s", "overtakes"), [(1, 19, True), (1, 21, False), (4, 79, True), (4, 81, False)]
 )
 def test_later_work_may_overtake_by_the_bound_on_each_slot(slots, cost_s, overtakes):
-    older, later = Job(0, cost_s=1000), Job(5, cost_s=cost_s)
+    older, later = Entry(0, cost_s=1000), Entry(5, cost_s=cost_s)
     assert queued(older, later).choose([older, later], slots) is (later if overtakes else older)
 
 
 @pytest.mark.parametrize(("earlier_running", "allowance_s"), [(2, 30), (1, 10)])
 def test_a_wait_is_arrival_orders_own_only_while_earlier_requests_fill_every_slot(earlier_running, allowance_s):
-    running = [Job(0 if number < earlier_running else 8) for number in range(2)]
-    waiting = Job(5)
+    running = [Entry(0 if number < earlier_running else 8) for number in range(2)]
+    waiting = Entry(5)
     queue = queued(*running, waiting)
     for job in running:
-        queue.start(job)
+        queue.start(job, now=8)
     queue.end(running[0], now=15, rivals=[waiting], slots=2)
     assert waiting.allowance_s == allowance_s
 
@@ -115,6 +115,61 @@ def test_people_pass_a_dumped_batch_for_as_long_as_it_lasts():
     people = [Ask(at, 10, client=at) for at in range(3, 500, 30)]
     Deployment(slots=1).run(batch + people)
     assert max(each.wait for each in people) <= 2.5
+
+
+def beside_a_busy_person(direct=False, **batch):
+    """The seconds that twenty workers take, and the waits of a person who asks again 30 s after each answer."""
+    deployment = Deployment(slots=1, direct=direct)
+    for _ in range(20):
+        deployment.worker(50, 2, client="batch", **batch)
+    turns = (Shape(prompt="", earlier_answers=turn) for turn in range(80))
+    deployment.spawn(Ask(deployment.now + 30, 10, client="person", shape=shape) for shape in turns)
+    asks = deployment.run().asks
+    ended = max(each.ended for each in asks if each.client == "batch")
+    return ended, [each.wait for each in asks if each.client == "person" and 100 < each.at < ended]
+
+
+def test_a_person_goes_first_only_while_jobs_lose_under_a_tenth():
+    (direct_s, direct_waits), (served_s, served_waits) = beside_a_busy_person(direct=True), beside_a_busy_person()
+    assert 1.04 * direct_s < served_s < 1.1 * direct_s
+    assert np.mean(served_waits) < 0.6 * np.mean(direct_waits) and max(served_waits) < max(direct_waits) + 1
+
+
+def test_a_job_of_low_priority_yields_to_people_whatever_it_loses():
+    seconds, person_waits = beside_a_busy_person(priority=Priority.low)
+    assert max(person_waits) <= 2 and seconds > 1.1 * beside_a_busy_person(direct=True)[0]
+
+
+def test_a_completion_passes_no_chat():
+    asks = [Ask(0, 5), Ask(1, 9), Ask(3, 0.3, shape=Shape(prompt="", kind="completion"))]
+    Deployment(slots=1).run(asks)
+    assert [each.started for each in asks] == [0, 5, 14]
+
+
+def test_in_a_crowd_sorting_does_not_lengthen_the_longest_waits():
+    def longest(direct):
+        deployment = Deployment(slots=1, direct=direct)
+        for person in range(10):
+            lengths = enumerate(np.random.default_rng(person).lognormal(1.5, 0.8, 120))
+            turns = ((seconds, Shape(prompt="", earlier_answers=turn)) for turn, seconds in lengths)
+            deployment.spawn(asking(deployment, person, turns))
+        return np.percentile([each.wait for each in deployment.run().asks], 95)
+
+    def asking(deployment, person, turns):
+        return (Ask(deployment.now + 20, seconds, client=person, shape=shape) for seconds, shape in turns)
+
+    assert longest(direct=False) < 1.1 * longest(direct=True)
+
+
+def test_a_person_loses_little_to_a_flood_that_is_not_yet_known_for_a_job():
+    def wait(direct):
+        deployment = Deployment(setup_s=0.1, direct=direct)
+        for _ in range(4):
+            deployment.worker(5, 0.5, predicted=1)
+        deployment.run([person := Ask(2, 20, client="person")])
+        return person.wait
+
+    assert wait(direct=False) <= 1.1 * wait(direct=True) + 0.2
 
 
 def test_chains_take_turns_whatever_their_lengths():

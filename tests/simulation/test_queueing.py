@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 from outlen.scheduling.policy import ARRIVAL_ORDER, Policy
-from outlen.simulation.queue.queueing import waits
 from outlen.simulation.records import mean_over_seeds, ratio_over_seeds
+from support.waits import waits
 
 COUNT = 100_000
 TIMES, SHARES = np.array([1.0, 3.0, 10.0]), np.array([0.6, 0.3, 0.1])

@@ -5,11 +5,15 @@ from datetime import UTC, datetime
 import numpy as np
 
 from outlen.scheduling.policy import ARRIVAL_ORDER
-from outlen.simulation.queue.queueing import waits
+from outlen.simulation.queue.queueing import run_queue
 from outlen.traces.record import Trace
 
 START = 1_780_000_000
 RATE = 50  # tokens a second
+
+
+def waits(*args, **settings):
+    return run_queue(*args, **settings).wait
 
 
 class Day:

@@ -14,7 +14,7 @@ from outlen.protocols.requests.llm_names import served_name
 from outlen.protocols.requests.routes import Protocol, Server, fold_keys
 from outlen.protocols.requests.shape import EMPTY, Request, Shape, Turn
 from outlen.protocols.values import as_dict
-from outlen.scheduling.cost import Prefix, Timing, prefix_of
+from outlen.scheduling.cost import AnswerTiming, Prefix, prefix_of
 
 KEY_HEADERS = ("Authorization", "X-Api-Key", "Api-Key", "X-Goog-Api-Key")
 CREDENTIALS = (*KEY_HEADERS, "Cookie")
@@ -137,14 +137,14 @@ class Call:
             parser, self._parser = self._parser or ReplyParser(self.protocol), None
             self.reply = parser.finish(cancelled=cancelled, error=error)
 
-    def timing(self, context_tokens: float) -> Timing | None:
+    def timing(self, context_tokens: float) -> AnswerTiming | None:
         """What a whole answer took, or None without one. `context_tokens` stands in for a missing count."""
         reply = self.reply
         if reply.status != "ok" or not reply.output_tokens or self.sent is None or self.ended is None:
             return None
         # A tool call can come in one piece at the end, which says nothing of when the prefill ended.
         streamed = self.streamed and reply.finish_reason != "tool_calls"
-        return Timing(
+        return AnswerTiming(
             reply.prompt_tokens or context_tokens,
             reply.output_tokens,
             total_s=self.ended - self.sent,

@@ -40,10 +40,25 @@ class Link:
     id: str = ""
     role: Role = Role.person
     follows: str | None = None  # the id of the request whose answer it waited for, however long ago
+    pause_s: float = 0.0  # from the end of that answer
     number: int = 0  # of links, up to and with this one; 0 opens a chain
+    completion: bool = False  # an editor's, which the next keystroke cancels
     arrived: float = 0.0
     ended: float | None = None
     keys: tuple[Hashable, Hashable, Hashable] = (None, None, None)  # of its client, its like, and its turn
+
+    @property
+    def chained(self) -> bool:
+        """Whether it is a job's request that waited for the last one's answer."""
+        return self.follows is not None and self.role is Role.job
+
+    @property
+    def waits_its_turn(self) -> bool:
+        """Whether it must pass no person.
+
+        A first link may yet prove to be a job's. Completions come in such numbers that they would hold up every chat.
+        """
+        return self.number == 1 or self.completion
 
 
 class Chains:
@@ -78,7 +93,7 @@ class Chains:
             if declared is None and not link.number:
                 self._note_volley(link)
         else:
-            link.keys = None, None, None
+            link.keys, link.completion = (None, None, None), kind == "completion"
         if declared is Role.job or (declared is Role.person and link.role is Role.job):
             link.role = declared
         if declared is Role.person:
@@ -111,7 +126,7 @@ class Chains:
             before = self._take_answered(like, now)
             linked = before is not None
         if before:
-            link.follows = before.id
+            link.follows, link.pause_s = before.id, now - (before.ended or now)
             if linked:
                 link.number = before.number + 1
         if link.number >= JOB_FROM_LINK:

@@ -29,7 +29,7 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class Timing:
+class AnswerTiming:
     """What one finished answer took, in seconds. The parts are the server's own figures, or 0 where it gives none."""
 
     context_tokens: float
@@ -86,7 +86,7 @@ class Rates:
         """The speed of each LLM that has answered."""
         return {llm: estimate.speed for llm, estimate in self._by_llm.items()}
 
-    def learn(self, llm: str, timing: Timing, *, swapped: bool) -> None:
+    def learn(self, llm: str, timing: AnswerTiming, *, swapped: bool) -> None:
         """Update the LLM's speed from one answer. `swapped` says that it had to be loaded first."""
         uncached = max(timing.context_tokens - (timing.cached_tokens or 0), 0)
         load_s, prefill_s, output_s = _phases(timing, self.speed(llm), uncached, swapped)
@@ -100,7 +100,7 @@ class Rates:
             estimate.update_speed()
 
 
-def _phases(timing: Timing, speed: Speed, uncached_tokens: float, swapped: bool) -> tuple[float, float, float]:
+def _phases(timing: AnswerTiming, speed: Speed, uncached_tokens: float, swapped: bool) -> tuple[float, float, float]:
     """The seconds of load, prefill and output: the server's own figures, or else a split of what the proxy saw."""
     expected_prefill_s = speed.seconds(uncached_tokens, 0)
     if not timing.output_s and timing.first_output_s is not None:
@@ -114,7 +114,7 @@ def _phases(timing: Timing, speed: Speed, uncached_tokens: float, swapped: bool)
     return timing.load_s, timing.prefill_s, timing.output_s
 
 
-def context_tokens(characters: int) -> float:
+def estimate_tokens(characters: int) -> float:
     """Estimate the tokens in a context of this many characters, with its chat template."""
     return TEMPLATE_TOKENS + characters / CHARS_PER_TOKEN
 
@@ -153,15 +153,12 @@ def prefix_of_text(text: str) -> Prefix:
     return tuple(hashes)
 
 
-def _shared_blocks(one: Prefix, other: Prefix) -> int:
-    if not (one and other and one[0] == other[0]):
-        return 0
-    return bisect_left(range(min(len(one), len(other))), True, key=lambda block: one[block] != other[block])
-
-
 def shared_tokens(one: Prefix, other: Prefix) -> float:
     """About how many tokens two prompts have in common at their start."""
-    return _ENDS[_shared_blocks(one, other)] / CHARS_PER_TOKEN
+    if not (one and other and one[0] == other[0]):
+        return 0.0
+    blocks = bisect_left(range(min(len(one), len(other))), True, key=lambda block: one[block] != other[block])
+    return _ENDS[blocks] / CHARS_PER_TOKEN
 
 
 class PromptCache:
@@ -181,7 +178,8 @@ class PromptCache:
 
     def best_match(self, prefix: Prefix) -> tuple[float, int]:
         """The most tokens shared with a recent prompt, kept or not, and how many prompts have been read since."""
-        matches = [shared_tokens(prefix, other) for other in self._recent]
+        start = prefix[:1]  # most differ there, and this is on the way to each request's first token
+        matches = [shared_tokens(prefix, other) if other[:1] == start else 0.0 for other in self._recent]
         return (max(matches), matches.index(max(matches))) if matches else (0.0, 0)
 
     def add(self, prefix: Prefix) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from outlen.scheduling.cost import Rates, Timing, cached_tokens, shared_tokens
+from outlen.scheduling.cost import AnswerTiming, Rates, cached_tokens, shared_tokens
 from outlen.scheduling.lanes import Admission, ReplicaState, Ticket
 from outlen.scheduling.policy import Policy, Queue
 
@@ -68,7 +68,7 @@ class Dispatcher:
                 break
             bid = min(bids, key=lambda bid: bid.rank)
             bid.ticket.cost_s = bid.cost_s
-            self.queue.start(bid.ticket)
+            self.queue.start(bid.ticket, now)
             bid.replica.start(bid.ticket, now, bid.admission)
             started.append(bid.ticket)
         return started
@@ -101,14 +101,14 @@ class Dispatcher:
         self._vacate(ticket, now, None)
         self.queue.put_back(ticket)
 
-    def close(self, ticket: Ticket, now: float, timing: Timing | None = None) -> None:
+    def close(self, ticket: Ticket, now: float, timing: AnswerTiming | None = None) -> None:
         """Remove a request, waiting or running. `timing` is that of its answer, if it got a whole one."""
         if ticket.run:
             self._vacate(ticket, now, timing)
         else:
             self.queue.waiting.remove(ticket)
 
-    def _vacate(self, ticket: Ticket, now: float, timing: Timing | None) -> None:
+    def _vacate(self, ticket: Ticket, now: float, timing: AnswerTiming | None) -> None:
         assert ticket.run is not None
         replica = ticket.run.replica
         # The other loaded LLMs have slots of their own, so their requests did not wait for this one.

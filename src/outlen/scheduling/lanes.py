@@ -7,8 +7,8 @@ from enum import IntEnum
 
 from outlen.scheduling.capacity import Residency, SlotCount
 from outlen.scheduling.chains import Role
-from outlen.scheduling.cost import MAX_LLMS, Prefix, PromptCache, Rates, Timing, cached_tokens
-from outlen.scheduling.policy import Job
+from outlen.scheduling.cost import MAX_LLMS, AnswerTiming, Prefix, PromptCache, Rates, cached_tokens
+from outlen.scheduling.policy import Entry
 
 _SETUP_S = 0.1  # what Ollama spends on a request before it needs a slot, until its replies tell
 _REFUSED_PAUSE_S = 30.0
@@ -24,7 +24,7 @@ class Admission(IntEnum):
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class Ticket(Job):
+class Ticket(Entry):
     """A request, by what its cost depends on."""
 
     llm: str = ""
@@ -46,7 +46,7 @@ class Lane:
     load_options: Hashable = None  # those of the last request, if there was one
     fastest: float = 0.0  # tokens a second, of any whole reply
     setup_s: float = _SETUP_S
-    last_job_s: float = math.inf  # how long a job's latest request held a slot
+    last_held_s: float = math.inf  # how long the latest request held a slot
 
 
 @dataclass(eq=False)
@@ -66,6 +66,11 @@ class Placement:
     began: float = math.inf  # by when it was seen to have its slot
     entered: float = -math.inf  # when a slot came free for it, if it waited in the backend
     ended: float = math.inf
+
+    @property
+    def backend_wait_s(self) -> float:
+        """How long it waited for a slot inside the backend, as far as the ends of other requests show."""
+        return max(min(self.entered, self.began) - self.started, 0.0)
 
 
 class ReplicaState:
@@ -126,7 +131,8 @@ class ReplicaState:
         if self.told_slots is not None or len(lane.running) >= 2 * lane.slot_count.count:
             return False
         brief_s = min(lane.setup_s / _SETUP_MATTERS, 2 * self._trial_pause_s)
-        return lane.last_job_s < brief_s and any(each.link.role is Role.job for each in lane.running)
+        links = (each.link for each in lane.running)
+        return lane.last_held_s < brief_s and any(link.role is Role.job or link.number for link in links)
 
     def start(self, ticket: Ticket, now: float, admission: Admission) -> None:
         """Give a request a slot."""
@@ -167,7 +173,11 @@ class ReplicaState:
 
     def had_begun(self, run: Placement, by: float, later_sent: float) -> bool:
         """Whether a request had its slot `by` some time, as against one sent later, which can pass it in its setup."""
-        return run.began <= by or run.started <= later_sent - max(self._trial_pause_s / 2, 3 * run.lane.setup_s)
+        return run.began <= by or run.started <= later_sent - self._doubt_s(run.lane)
+
+    def _doubt_s(self, lane: Lane) -> float:
+        """How far apart two events must be for the proxy to be sure of their order in the backend."""
+        return max(self._trial_pause_s / 2, 3 * lane.setup_s)
 
     def _learn_capacity(self, run: Placement, by: float, now: float) -> None:
         """Learn of slots and loaded LLMs from what was still running `by` the time that an answer had begun."""
@@ -179,38 +189,35 @@ class ReplicaState:
         self.residency.answered(run.llm, {other.llm for other in beside}, after, now)
         run.began, run.ahead = by, []
 
-    def end(self, ticket: Ticket, now: float, timing: Timing | None, rates: Rates) -> None:
+    def end(self, ticket: Ticket, now: float, timing: AnswerTiming | None, rates: Rates) -> None:
         """Free a request's slot, and learn from it. `timing` is None unless it ended with a whole answer."""
         run = ticket.run
         assert run is not None
         lane = run.lane
         if timing:
-            self._learn_capacity(run, max(now - _least_output_s(timing, lane), run.started), now)
+            self._learn_capacity(run, max(now - _least_output_s(timing, lane, self._doubt_s(lane)), run.started), now)
             _learn_speed(ticket, run, timing, rates)
         elif run.loads and run.began == math.inf:
             self.residency.failed(ticket.llm)
         without_slot = [each.run for each in lane.running[self.slots(lane) :] if each.run]
         if any(each.admission is Admission.trial for each in without_slot):
             lane.slot_count.pause(now)
-        if ticket.link.role is Role.job:
-            lane.last_job_s = now - max(run.started, run.entered)
+        if ticket.link.role is not Role.background and not ticket.link.completion:  # which are brief, but no batch
+            lane.last_held_s = now - max(run.started, run.entered)
         if without_slot:
             without_slot[0].entered = now
         lane.running.remove(ticket)
         run.ended, run.ahead, ticket.run = now, [], None
 
 
-def _least_output_s(timing: Timing, lane: Lane) -> float:
-    """How long an answer was surely being written: half of what was timed, or of what the fastest would take."""
-    output_s = timing.output_s
-    if not output_s and timing.first_output_s:
-        output_s = timing.total_s - timing.first_output_s
-    if not output_s and lane.fastest:
-        output_s = timing.output_tokens / lane.fastest
-    return output_s / 2
+def _least_output_s(timing: AnswerTiming, lane: Lane, doubt_s: float) -> float:
+    """How long an answer was surely being written: as timed, less `doubt_s`, or half of what the fastest would take."""
+    if timed_s := timing.output_s or (timing.first_output_s and timing.total_s - timing.first_output_s):
+        return max(timed_s - doubt_s, timed_s / 2)
+    return timing.output_tokens / lane.fastest / 2 if lane.fastest else 0.0
 
 
-def _learn_speed(ticket: Ticket, run: Placement, timing: Timing, rates: Rates) -> None:
+def _learn_speed(ticket: Ticket, run: Placement, timing: AnswerTiming, rates: Rates) -> None:
     lane, waited = run.lane, run.admission is not Admission.free_slot
     if not (run.loads or waited):
         lane.fastest = max(lane.fastest, timing.output_tokens / max(timing.total_s, 1e-6))
@@ -220,7 +227,7 @@ def _learn_speed(ticket: Ticket, run: Placement, timing: Timing, rates: Rates) -
         rates.learn(ticket.llm, _with_cache(ticket, run, timing, rates), swapped=run.loads)
 
 
-def _with_cache(ticket: Ticket, run: Placement, timing: Timing, rates: Rates) -> Timing:
+def _with_cache(ticket: Ticket, run: Placement, timing: AnswerTiming, rates: Rates) -> AnswerTiming:
     """Learn whether the cache still had the prompt, and fill in the cached tokens where the server does not tell."""
     shared, age = run.match
     share, told = min(shared / max(ticket.context_tokens, 1), 1.0), timing.cached_tokens

@@ -40,7 +40,7 @@ def ratio_over_seeds(top: Floats, bottom: Floats) -> Estimate:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimates:
+class SeedMeans:
     """A record whose figures are means over seeds."""
 
     intervals: dict[str, Interval]  # 95%, by the name of the field
@@ -62,7 +62,7 @@ class Estimates:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TimeStats(Estimates):
+class TimeStats(SeedMeans):
     """A wait is time in the queue, and a latency runs from arrival to the last token."""
 
     mean_wait_s: float
@@ -83,7 +83,7 @@ class QueueStats(TimeStats):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Gains(Estimates):
+class Gains(SeedMeans):
     """Changes from first come first served, as fractions: -0.6 is 60% lower."""
 
     share_of_oracle: float | None
@@ -137,7 +137,7 @@ class Simulation(Subject):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RuleResult(Estimates):
+class RuleResult(SeedMeans):
     """An admission rule's figures. `EngineStats` explains them."""
 
     efficiency: float

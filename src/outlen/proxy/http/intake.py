@@ -25,7 +25,7 @@ from outlen.protocols.requests.routes import (
 from outlen.protocols.requests.shape import shape_of
 from outlen.proxy.call import Call
 from outlen.proxy.http.relay import MAX_REQUEST_BYTES, Refusal, invite_body
-from outlen.scheduling.cost import context_tokens
+from outlen.scheduling.cost import estimate_tokens
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -168,7 +168,7 @@ def make_call(
     call.note_request(asked, body)
     # The definitions of tools are part of the context, and often most of it.
     characters = (call.shape.context_chars or 0) + (len(dumps(asked.tools)) if asked.tools else 0)
-    call.context_tokens = context_tokens(characters)
+    call.context_tokens = estimate_tokens(characters)
     if isinstance(tokens := body.get("context") or body.get("input_ids"), list):  # on Ollama's and SGLang's /generate
         call.context_tokens += len(tokens)
     metadata = body.get("metadata")

@@ -1,12 +1,12 @@
 """The gate of `outlen serve`: predict, wait for a slot, learn from the reply, and tell what is going on."""
 
 import math
+import random
 import statistics
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from outlen.model.model import Prediction
 from outlen.protocols.requests.llm_names import public_name
@@ -88,7 +88,11 @@ class Scheduler(Gate):
         if (admitted := self._admitted.pop(call, None)) is None:
             self.counts.end("error", call.http_status)
             return
-        ticket, prediction, view, reply = admitted.ticket, admitted.prediction, _view(call, admitted), call.reply
+        ticket, prediction, view = admitted.ticket, admitted.prediction, _view(call, admitted)
+        if call.reply.queue_ms is None and ticket.run and ticket.run.backend_wait_s:
+            # It was sent early. Unless that wait is noted, `waits` takes it for work, which flatters outlen.
+            call.reply = replace(call.reply, queue_ms=ticket.run.backend_wait_s * 1000)
+        reply = call.reply
         slots = ticket.run.replica.slots(ticket.run.lane) if ticket.run else 0
         self._chains.end(ticket.link, time.monotonic(), answered=reply.status == "ok")
         self._room.release(ticket)
@@ -147,7 +151,7 @@ class Scheduler(Gate):
     def _predict_and_ticket(self, call: Call) -> _Admitted:
         client = self._clients.identify(call.headers, call.user, call.peer)
         link = self._chains.arrive(
-            uuid.uuid4().hex,
+            f"{random.getrandbits(128):032x}",  # like a UUID, without its system call
             call.arrived,
             client.label,
             call.shape,

@@ -1,49 +1,44 @@
-"""Run requests through `serve`'s queue on a simulated clock.
-
-`waits` is for service times that are known beforehand, and needs only the queue policy. `cached_waits` drives the whole
-dispatcher, which is slower, because with a prompt cache a service time depends on what ran before.
-"""
+"""Run requests through `serve`'s queue on a simulated clock, for `simulate` and `waits` alike."""
 
 import heapq
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from outlen.evaluation.metrics import Floats, Ints
-from outlen.scheduling.chains import Chains, Link, Role
+from outlen.scheduling.chains import Chains, Link
 from outlen.scheduling.cost import Prefix, Rates, Speed
 from outlen.scheduling.dispatcher import Dispatcher
 from outlen.scheduling.lanes import ReplicaState, Ticket
-from outlen.scheduling.policy import DEFAULT_MAX_QUEUE, SERVE_DEFAULTS, Job, Policy, Priority, Queue
+from outlen.scheduling.policy import DEFAULT_MAX_QUEUE, SERVE_DEFAULTS, Policy, Priority, Queue
 from outlen.traces.record import Trace
 
 
 @dataclass(frozen=True)
 class Sharing:
-    """What the prompt cache needs to know of each trace."""
+    """What the prompt cache needs to know of each request."""
 
     prefixes: list[Prefix]  # only as far as another trace shares them, so a trace that is drawn twice is no hit
     context: Floats  # tokens
     tokens_per_second: float  # of prefill, uncached
 
-
-@dataclass(eq=False, slots=True)
-class _Numbered(Job):
-    number: int = 0
+    def of(self, rows: Ints) -> "Sharing":
+        return replace(self, prefixes=[self.prefixes[row] for row in rows], context=self.context[rows])
 
 
-def priorities_named(names: Iterable[str | None]) -> list[Priority]:
-    """The priorities that traces name. Any other name, or none, means normal."""
-    known = dict(Priority.__members__)
-    return [known.get(name or "", Priority.normal) for name in names]
+class Timeline(NamedTuple):
+    """When each request arrives and ends, and how long it waits for its answer to begin."""
 
+    arrived: Floats
+    wait: Floats
+    ended: Floats
 
-def roles_named(names: Iterable[str | None]) -> list[Role]:
-    """The roles that traces name. Any other name, or none, means a person."""
-    known = dict(Role.__members__)
-    return [known.get(name or "", Role.person) for name in names]
+    @property
+    def service(self) -> Floats:
+        return self.ended - self.arrived - self.wait
 
 
 def links_of(traces: Sequence[Trace]) -> list[Link]:
@@ -63,118 +58,85 @@ def links_of(traces: Sequence[Trace]) -> list[Link]:
     return links
 
 
-def waits(
-    arrivals: Floats,
-    service: Floats,
-    expected: Floats,
-    slots: int = 1,
-    policy: Policy = SERVE_DEFAULTS,
-    *,
-    roles: Sequence[Role] | None = None,
-    priorities: Sequence[Priority] | None = None,
-) -> Floats:
-    """Each request's seconds in the queue, where none waits for another's answer. See `chained_waits`."""
-    follows = np.full(len(arrivals), -1)
-    return chained_waits(arrivals, follows, service, expected, slots, policy, roles=roles, priorities=priorities)[1]
+class _PlainSlots:
+    """Stands in for the dispatcher where there is no prompt cache to weigh, and is many times as fast."""
+
+    def __init__(self, policy: Policy, slots: int) -> None:
+        self.queue: Queue[Ticket] = Queue(policy)
+        self.add = self.queue.add
+        self._slots = self._free = slots
+
+    def dispatch(self, now: float) -> list[Ticket]:
+        if not (self._free and self.queue.waiting):
+            return []
+        self._free -= 1
+        self.queue.start(ticket := self.queue.choose(self.queue.waiting, self._slots), now)
+        return [ticket]
+
+    def close(self, ticket: Ticket, now: float) -> None:
+        self._free += 1
+        self.queue.end(ticket, now, self.queue.waiting, self._slots)
 
 
-def chained_waits(
+def run_queue(
     after: Floats,
-    follows: Ints,
     service: Floats,
     expected: Floats,
     slots: int = 1,
     policy: Policy = SERVE_DEFAULTS,
     *,
-    roles: Sequence[Role] | None = None,
+    replicas: int = 1,
+    links: Sequence[Link] | None = None,
     priorities: Sequence[Priority] | None = None,
+    follows: Ints | None = None,
     patience: Floats | None = None,
-) -> tuple[Floats, Floats]:
-    """Each request's arrival, and its seconds in the queue. A started request is never interrupted.
+    sharing: Sharing | None = None,
+) -> Timeline:
+    """Serve requests that take `service` seconds, and are `expected` to take others. None is interrupted.
 
     A request arrives `after` seconds from the end of the earlier row that it `follows`, or from 0 if that is -1.
-    Its client leaves `patience` seconds later, and from then on it takes no time.
+    Its client leaves `patience` seconds later, and from then on it takes no time. With `sharing`, the seconds are
+    those of output alone, and each slot keeps its last prompt, as on Ollama.
+
     As in `serve`, one that finds a free slot takes it, even if a shorter one arrives an instant later. Those that find
     the queue full wait their turn to join it, as clients that try again after a 429 would.
     """
+    dispatcher: Dispatcher | _PlainSlots = _PlainSlots(policy, replicas * slots)
+    if sharing:
+        rates = Rates(Speed(sharing.tokens_per_second, output_tokens_per_s=1))  # so that a token stands for a second
+        dispatcher = Dispatcher(policy, [ReplicaState(number, slots) for number in range(replicas)], rates)
     arrived, service_s, expected_s = after.tolist(), service.tolist(), expected.tolist()
-    started = arrived.copy()
+    links, priorities = links or [Link()] * len(after), priorities or [Priority.normal] * len(after)
+    started, ended = arrived.copy(), arrived.copy()
     followers: dict[int, list[int]] = {}
-    for number, before in enumerate(follows.tolist()):
-        followers.setdefault(before, []).append(number)
-    leaders = [None if before < 0 else str(before) for before in follows.tolist()]
-    coming = sorted((arrived[number], number) for number in followers.get(-1, ()))  # a heap
-    running: list[tuple[float, int, _Numbered]] = []  # a heap, by when each ends
-    queue: Queue[_Numbered] = Queue(policy)
-    waiting, now = queue.waiting, -math.inf
+    for row, before in enumerate([-1] * len(after) if follows is None else follows.tolist()):
+        followers.setdefault(before, []).append(row)
+    coming = sorted((arrived[row], row) for row in followers.get(-1, ()))  # a heap
+    running: list[tuple[float, int, Ticket]] = []  # a heap, by when each ends
+    waiting: dict[Ticket, int] = {}  # each one's row
+    now = -math.inf
     while coming or running:
         if running and (not coming or running[0][0] <= coming[0][0] or len(waiting) >= DEFAULT_MAX_QUEUE):
-            now, number, ended = heapq.heappop(running)
-            queue.end(ended, now, waiting, slots)
-            for follower in followers.get(number, ()):
+            now, row, ticket = heapq.heappop(running)
+            dispatcher.close(ticket, now)
+            for follower in followers.get(row, ()):
                 arrived[follower] += now
                 heapq.heappush(coming, (arrived[follower], follower))
         else:
-            moment, number = heapq.heappop(coming)
-            now = max(now, moment)
-            link = Link(role=roles[number] if roles else Role.person, follows=leaders[number])
-            priority = priorities[number] if priorities else Priority.normal
-            queue.add(_Numbered(moment, link, priority, expected_s[number], number))
-        if waiting and len(running) < slots:
-            job = queue.choose(waiting, slots)
-            queue.start(job)
-            started[job.number] = now
-            ends = now + service_s[job.number]
-            if patience is not None:
-                ends = min(ends, max(now, job.arrived + patience[job.number]))
-            heapq.heappush(running, (ends, job.number, job))
-    return np.array(arrived), np.subtract(started, arrived)
-
-
-def cached_waits(
-    arrivals: Floats,
-    rows: Ints,
-    sharing: Sharing,
-    generation: Floats,
-    expected: Floats,
-    replicas: int,
-    slots: int,
-    policy: Policy,
-    roles: Sequence[Role],
-    priorities: Sequence[Priority],
-) -> tuple[Floats, Floats]:
-    """Each request's wait and service time, where each slot keeps its last prompt, as on Ollama.
-
-    `generation` and `expected` are the true and the expected seconds of output.
-    """
-    speed = Speed(sharing.tokens_per_second, output_tokens_per_s=1)
-    dispatcher = Dispatcher(policy, [ReplicaState(number, slots) for number in range(replicas)], Rates(speed))
-    arrive = [*arrivals.tolist(), math.inf]
-    wait, service = np.zeros(len(rows)), np.zeros(len(rows))
-    waiting: dict[Ticket, int] = {}  # each one's number
-    running: list[tuple[float, int, Ticket]] = []  # a heap, by when each ends
-    now, number = -math.inf, 0
-    while number < len(rows) or waiting:
-        if running and (running[0][0] <= arrive[number] or len(waiting) >= DEFAULT_MAX_QUEUE):
-            now, _, ended = heapq.heappop(running)
-            dispatcher.close(ended, now)
-        else:
-            now = max(now, arrive[number])
-            ticket = Ticket(
-                arrive[number],
-                Link(role=roles[number]),
-                priorities[number],
-                context_tokens=float(sharing.context[rows[number]]),
-                expected_tokens=float(expected[number]),
-                prefix=sharing.prefixes[rows[number]],
-            )
+            moment, row = heapq.heappop(coming)
+            now, ticket = max(now, moment), Ticket(moment, links[row], priorities[row], expected_s[row])
+            if sharing:
+                ticket.context_tokens, ticket.prefix = float(sharing.context[row]), sharing.prefixes[row]
+                ticket.expected_tokens = expected_s[row]
             dispatcher.add(ticket)
-            waiting[ticket] = number
-            number += 1
+            waiting[ticket] = row
         for ticket in dispatcher.dispatch(now):
-            assert ticket.run is not None
-            started = waiting.pop(ticket)
-            seconds = speed.seconds(ticket.context_tokens - ticket.run.cached_tokens, float(generation[started]))
-            wait[started], service[started] = now - ticket.arrived, seconds
-            heapq.heappush(running, (now + seconds, started, ticket))
-    return wait, service
+            row = waiting.pop(ticket)
+            ends = now + service_s[row]
+            if sharing and ticket.run:
+                ends += (ticket.context_tokens - ticket.run.cached_tokens) / sharing.tokens_per_second
+            if patience is not None:
+                ends = min(ends, max(now, ticket.arrived + patience[row]))
+            started[row], ended[row] = now, ends
+            heapq.heappush(running, (ends, row, ticket))
+    return Timeline(np.array(arrived), np.subtract(started, arrived), np.array(ended))

@@ -10,8 +10,8 @@ from outlen.evaluation.metrics import Floats, Ints
 from outlen.evaluation.predictions import Predictions
 from outlen.scheduling.chains import Role
 from outlen.scheduling.policy import ARRIVAL_ORDER, DEFAULT_AGEING, DEFAULT_MAX_QUEUE, SERVE_DEFAULTS, Policy
-from outlen.simulation.queue.queueing import cached_waits, waits
-from outlen.simulation.queue.workload import Workload, build_workload, class_shares, draw_requests, mean_service
+from outlen.simulation.queue.queueing import Timeline, run_queue
+from outlen.simulation.queue.workload import TraceCosts, class_shares, draw_requests, find_costs, mean_service
 from outlen.simulation.records import (
     AgeingResult,
     ArrivalKind,
@@ -70,18 +70,18 @@ _BySeed = dict[str, dict[str, Floats]]  # [class or "all"][statistic] -> a value
 
 def simulate(predictions: Predictions, scenario: Scenario, sweep_ageing: bool = True) -> Simulation:
     """Compare the policies on the same traffic. `sweep_ageing` also tries other rates of ageing, where they matter."""
-    work = build_workload(
+    costs = find_costs(
         predictions, scenario.total_slots, scenario.tokens_per_second, scenario.ignore_timings, scenario.own_times
     )
-    traffic, setup = _draw_traffic(work, scenario)
-    stats = {policy: _measure(work, traffic, policy, scenario) for policy in work.expected}
+    traffic, setup = _draw_traffic(costs, scenario)
+    stats = {policy: _measure(costs, traffic, policy, scenario) for policy in costs.expected}
     policies = {policy: _policy_result(own, stats) for policy, own in stats.items()}
 
     separate = None
     if scenario.total_slots > 1:
         queues = scenario.replicas if scenario.replicas > 1 else scenario.slots
         each = replace(scenario, replicas=1, slots=scenario.total_slots // queues)
-        separate = {policy: _average(_measure(work, traffic, policy, each, queues)) for policy in stats}
+        separate = {policy: _average(_measure(costs, traffic, policy, each, queues)) for policy in stats}
 
     fcfs, oracle = policies["fcfs"], policies["oracle"]
     matters = fcfs.mean_latency_s - oracle.mean_latency_s >= WORTHWHILE * fcfs.mean_latency_s
@@ -90,7 +90,7 @@ def simulate(predictions: Predictions, scenario: Scenario, sweep_ageing: bool = 
         for ageing in sorted({*AGEINGS, scenario.policy.ageing}):
             tried = replace(scenario, policy=replace(scenario.policy, ageing=ageing))
             own = (
-                stats["predicted"] if ageing == scenario.policy.ageing else _measure(work, traffic, "predicted", tried)
+                stats["predicted"] if ageing == scenario.policy.ageing else _measure(costs, traffic, "predicted", tried)
             )
             aged.append(AgeingResult(**vars(_policy_result(own, stats)), ageing=ageing))
     return Simulation(
@@ -101,34 +101,34 @@ def simulate(predictions: Predictions, scenario: Scenario, sweep_ageing: bool = 
         ordering_matters=matters,
         ageing=aged,
         recommended_ageing=_recommend(aged),
-        notes=[*predictions.notes, *_notes(predictions, work, scenario, setup)],
+        notes=[*predictions.notes, *_notes(predictions, costs, scenario, setup)],
     )
 
 
-def _draw_traffic(work: Workload, scenario: Scenario) -> tuple[list[_Traffic], QueueSetup]:
+def _draw_traffic(costs: TraceCosts, scenario: Scenario) -> tuple[list[_Traffic], QueueSetup]:
     """Each seed's traffic, and the scenario with its defaults filled in."""
-    shares = None if scenario.mix is None else class_shares(work, scenario.mix)
-    slots, service_s = scenario.total_slots, mean_service(work, shares)
-    count, seeds = _size(work, scenario)
+    shares = None if scenario.mix is None else class_shares(costs, scenario.mix)
+    slots, service_s = scenario.total_slots, mean_service(costs, shares)
+    count, seeds = _size(costs, scenario)
     rngs = np.random.default_rng(scenario.seed).spawn(seeds)
     kind: ArrivalKind
     if scenario.burst:
         kind, load = "burst", None
-        traffic = [_Traffic(np.zeros(count), draw_requests(work, count, shares, rng)) for rng in rngs]
+        traffic = [_Traffic(np.zeros(count), draw_requests(costs, count, shares, rng)) for rng in rngs]
     elif scenario.own_times:
-        stamps = np.array([trace.timestamp for trace in work.traces], float)
+        stamps = np.array([trace.timestamp for trace in costs.traces], float)
         rows = np.argsort(stamps, kind="stable")[: np.isfinite(stamps).sum()][: scenario.requests]
-        arrivals, load = _at_load(stamps[rows], work.service[rows].sum() / slots, scenario.load)
+        arrivals, load = _at_load(stamps[rows], costs.service[rows].sum() / slots, scenario.load)
         kind, traffic = "traces", [_Traffic(arrivals, rows)]
     elif scenario.times is not None:
         times = np.sort(scenario.times)[:count]
         arrivals, load = _at_load(times, len(times) * service_s / slots, scenario.load)
-        kind, traffic = "recorded", [_Traffic(arrivals, draw_requests(work, len(times), shares, rng)) for rng in rngs]
+        kind, traffic = "recorded", [_Traffic(arrivals, draw_requests(costs, len(times), shares, rng)) for rng in rngs]
     else:
         kind, load = "poisson", scenario.load or DEFAULT_LOAD
         gap = service_s / (slots * load)
         traffic = [
-            _Traffic(rng.exponential(gap, count).cumsum(), draw_requests(work, count, shares, rng)) for rng in rngs
+            _Traffic(rng.exponential(gap, count).cumsum(), draw_requests(costs, count, shares, rng)) for rng in rngs
         ]
     return traffic, QueueSetup(
         arrivals=kind,
@@ -139,23 +139,23 @@ def _draw_traffic(work: Workload, scenario: Scenario) -> tuple[list[_Traffic], Q
         slots=scenario.slots,
         ageing=scenario.policy.ageing,
         max_overtake_s=scenario.policy.max_overtake_s,
-        job_rows=work.roles.count(Role.job),
+        job_rows=sum(link.role is Role.job for link in costs.links),
         mix=None if shares is None else shares.tolist(),
         mean_service_s=service_s,
-        measured_rows=work.measured_rows,
-        unmeasured_rows=len(work.traces) - work.measured_rows,
-        measured_tokens_per_second=work.measured_tokens_per_second,
-        measured_concurrency=work.measured_concurrency,
-        overlapped=work.measured_concurrency > 1,
-        tokens_per_second=work.tokens_per_second,
-        prefill_tokens_per_second=work.sharing.tokens_per_second if work.sharing else None,
+        measured_rows=costs.measured_rows,
+        unmeasured_rows=len(costs.traces) - costs.measured_rows,
+        measured_tokens_per_second=costs.measured_tokens_per_second,
+        measured_concurrency=costs.measured_concurrency,
+        overlapped=costs.measured_concurrency > 1,
+        tokens_per_second=costs.tokens_per_second,
+        prefill_tokens_per_second=costs.sharing.tokens_per_second if costs.sharing else None,
     )
 
 
-def _size(work: Workload, scenario: Scenario) -> tuple[int, int]:
+def _size(costs: TraceCosts, scenario: Scenario) -> tuple[int, int]:
     """How many requests each seed has, and how many seeds there are."""
     # Each choice looks at every waiting request, and with a cache at its prompt, so such runs are shorter by default.
-    if work.sharing or (scenario.load or 0) >= 1 or (scenario.burst or 0) > 100:
+    if costs.sharing or (scenario.load or 0) >= 1 or (scenario.burst or 0) > 100:
         count, in_all = 2000, 6000
     else:
         count, in_all = 20_000, 100_000
@@ -168,12 +168,12 @@ def _size(work: Workload, scenario: Scenario) -> tuple[int, int]:
     return count, scenario.seeds or min(max(in_all // count, 3), 200)
 
 
-def _notes(predictions: Predictions, work: Workload, scenario: Scenario, setup: QueueSetup) -> list[str]:
+def _notes(predictions: Predictions, costs: TraceCosts, scenario: Scenario, setup: QueueSetup) -> list[str]:
     notes = []
     if scenario.burst and scenario.burst > DEFAULT_MAX_QUEUE + scenario.total_slots:
         notes.append(f"As in `serve`, {DEFAULT_MAX_QUEUE} requests wait at a time. The rest join as room is made.")
     if scenario.own_times:
-        if undated := sum(trace.timestamp is None for trace in work.traces):
+        if undated := sum(trace.timestamp is None for trace in costs.traces):
             notes.append(f"Left out {undated:,} rows that have no arrival time.")
         if predictions.trained_traces:
             notes.append(
@@ -205,30 +205,33 @@ def _at_load(times: Floats, busy_s: float, load: float | None) -> tuple[Floats, 
     return (times - times[0]) * (recorded / load), load
 
 
-def _serve(work: Workload, arrivals: Floats, rows: Ints, name: str, scenario: Scenario) -> tuple[Floats, Floats]:
-    """Each request's wait and service time under the policy of that name."""
-    policy = ARRIVAL_ORDER if name == "fcfs" else scenario.policy
-    expected = work.expected[name][rows]
-    roles, priorities = [work.roles[row] for row in rows], [work.priorities[row] for row in rows]
-    if work.sharing:
-        output, replicas, slots = work.generation[rows], scenario.replicas, scenario.slots
-        return cached_waits(arrivals, rows, work.sharing, output, expected, replicas, slots, policy, roles, priorities)
-    service = work.service[rows]
-    wait = waits(arrivals, service, expected, scenario.total_slots, policy, roles=roles, priorities=priorities)
-    return wait, service
+def _serve(costs: TraceCosts, arrivals: Floats, rows: Ints, order: str, scenario: Scenario) -> Timeline:
+    """Serve these rows in the order of that name."""
+    return run_queue(
+        arrivals,
+        (costs.generation if costs.sharing else costs.service)[rows],
+        costs.expected[order][rows],
+        scenario.slots,
+        ARRIVAL_ORDER if order == "fcfs" else scenario.policy,
+        replicas=scenario.replicas,
+        links=[costs.links[row] for row in rows],
+        priorities=[costs.priorities[row] for row in rows],
+        sharing=costs.sharing and costs.sharing.of(rows),
+    )
 
 
-def _measure(work: Workload, traffic: list[_Traffic], policy: str, scenario: Scenario, queues: int = 1) -> _BySeed:
+def _measure(costs: TraceCosts, traffic: list[_Traffic], policy: str, scenario: Scenario, queues: int = 1) -> _BySeed:
     """Run each seed's traffic. Requests are dealt in turn to `queues` queues, each with the scenario's slots."""
     found: dict[str, list[dict[str, float]]] = {}
     for seed in traffic:
         wait, service = np.empty((2, len(seed.rows)))
         for first in range(min(queues, len(seed.rows))):
             dealt = slice(first, None, queues)
-            wait[dealt], service[dealt] = _serve(work, seed.arrivals[dealt], seed.rows[dealt], policy, scenario)
+            served = _serve(costs, seed.arrivals[dealt], seed.rows[dealt], policy, scenario)
+            wait[dealt], service[dealt] = served.wait, served.service
         found.setdefault("all", []).append(_statistics(wait, service))
         for index, label in enumerate(LABELS):
-            in_class = work.classes[seed.rows] == index
+            in_class = costs.classes[seed.rows] == index
             if in_class.any():
                 found.setdefault(label, []).append(_statistics(wait[in_class], service[in_class]))
     return {

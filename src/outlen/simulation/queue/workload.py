@@ -11,11 +11,10 @@ from outlen.common.classes import LABELS
 from outlen.errors import OutlenError
 from outlen.evaluation.metrics import Floats, Ints, known_classes
 from outlen.evaluation.predictions import Predictions, context_tokens, token_caps
-from outlen.scheduling import cost
-from outlen.scheduling.chains import Role
-from outlen.scheduling.cost import prefix_of_text, shared_tokens
-from outlen.scheduling.policy import ARRIVAL_ORDER, Priority
-from outlen.simulation.queue.queueing import Sharing, cached_waits, links_of, priorities_named, roles_named
+from outlen.scheduling.chains import Link, Role
+from outlen.scheduling.cost import estimate_tokens, prefix_of_text, shared_tokens
+from outlen.scheduling.policy import Priority
+from outlen.simulation.queue.queueing import Sharing, links_of, run_queue
 from outlen.traces.record import Trace
 
 DEFAULT_RATE = 30.0
@@ -26,14 +25,14 @@ _MAX_STAND_IN_CHARS = 2**20
 
 
 @dataclass(frozen=True)
-class Workload:
+class TraceCosts:
     """A row for each trace. Times are in seconds."""
 
     traces: Sequence[Trace]
     service: Floats  # with `sharing`, as it would be in arrival order
     generation: Floats
     sharing: Sharing | None
-    roles: list[Role]
+    links: list[Link]  # only their roles, as no request waits for another
     priorities: list[Priority]
     classes: Ints
     expected: dict[str, Floats]  # by policy, what it expects of each request; with `sharing`, of its output
@@ -43,9 +42,9 @@ class Workload:
     tokens_per_second: float  # for the other rows
 
 
-def build_workload(
+def find_costs(
     predictions: Predictions, slots: int, tokens_per_second: float | None, ignore_timings: bool, own_times: bool
-) -> Workload:
+) -> TraceCosts:
     """Work out each trace's service time on a backend that has `slots` in all, and what each policy expects it to be.
 
     Timings that were taken with more requests running at once than that are not used, since such requests slow one
@@ -61,10 +60,9 @@ def build_workload(
     rate = tokens_per_second or measured_rate or DEFAULT_RATE
     generation = np.where(measured, timings, tokens / rate)
 
-    roles = roles_named(trace.served_as for trace in traces)
+    roles = [Role.__members__.get(trace.served_as or "", Role.person) for trace in traces]
     if own_times and not any(trace.served_as for trace in traces):
         roles = [link.role for link in links_of(traces)]
-    priorities = priorities_named(trace.priority for trace in traces)
     sharing = _find_sharing(traces, np.where(measured, list(map(_prefill_s, traces)), 0), generation, own_times)
     if sharing:  # the queue works out each prefill
         expected = _expected_by_policy(predictions, np.zeros(len(traces)), generation)
@@ -73,13 +71,13 @@ def build_workload(
         prefill = np.where(measured, [(trace.prefill_ms or 0.0) / 1000 for trace in traces], 0)
         expected = _expected_by_policy(predictions, prefill, generation)
         service = prefill + generation
-    return Workload(
+    return TraceCosts(
         traces=traces,
         service=service,
         generation=generation,
         sharing=sharing,
-        roles=roles,
-        priorities=priorities,
+        links=[Link(role=role) for role in roles],
+        priorities=[Priority.__members__.get(trace.priority or "", Priority.normal) for trace in traces],
         # A cut-off answer held its slot only until the cut, so here it counts at its recorded length.
         classes=known_classes(predictions.actual, None, predictions.thresholds),
         expected=expected,
@@ -91,7 +89,7 @@ def build_workload(
 
 
 def _with_trained_rows(predictions: Predictions) -> Predictions:
-    """Put back the rows that the model was trained on, as far as a workload reads them: they were part of the load.
+    """Put back the rows that the model was trained on, as far as they are read here: they were part of the load.
 
     Their own predictions would flatter the model, so each borrows that of an unseen row with the nearest length.
     """
@@ -195,7 +193,7 @@ def _find_sharing(traces: Sequence[Trace], prefill: Floats, generation: Floats, 
         whole.append(prefix_of_text(text))
     counts = Counter(block for prefix in whole for block in prefix)
     prefixes = [tuple(block for block in prefix if counts[block] > 1) for prefix in whole]
-    context = np.array([cost.context_tokens(size) for size in sizes])
+    context = np.array([estimate_tokens(size) for size in sizes])
     shared = np.array([shared_tokens(prefix, prefix) for prefix in prefixes])
 
     # The first to bring a beginning cannot have found it cached, so those show the true speed.
@@ -229,36 +227,34 @@ def _service_with_cache(traces: Sequence[Trace], sharing: Sharing, generation: F
         rows = np.random.default_rng(0).permutation(count)
     arrivals = np.arange(count, dtype=np.float64) * 1e6  # so far apart that none waits
     output, service = generation[rows], np.empty(count)
-    _, service[rows] = cached_waits(
-        arrivals, rows, sharing, output, output, 1, 1, ARRIVAL_ORDER, [Role.person] * count, [Priority.normal] * count
-    )
+    service[rows] = run_queue(arrivals, output, output, sharing=sharing.of(rows)).service
     return service
 
 
-def class_shares(work: Workload, mix: tuple[float, float, float]) -> Floats:
+def class_shares(costs: TraceCosts, mix: tuple[float, float, float]) -> Floats:
     """`mix` as shares, checked against the classes that the traces have."""
     for index, label in enumerate(LABELS):
-        if mix[index] and not (work.classes == index).any():
+        if mix[index] and not (costs.classes == index).any():
             raise OutlenError(f"--mix asks for {label} requests, but the traces have none. Give {label} a share of 0.")
     return np.array([share / sum(mix) for share in mix])
 
 
-def mean_service(work: Workload, shares: Floats | None) -> float:
+def mean_service(costs: TraceCosts, shares: Floats | None) -> float:
     """The mean service time, of all rows or of classes drawn in these `shares`."""
     if shares is None:
-        return float(work.service.mean())
-    return float(sum(share * work.service[work.classes == c].mean() for c, share in enumerate(shares) if share))
+        return float(costs.service.mean())
+    return float(sum(share * costs.service[costs.classes == c].mean() for c, share in enumerate(shares) if share))
 
 
-def draw_requests(work: Workload, count: int, shares: Floats | None, rng: np.random.Generator) -> Ints:
+def draw_requests(costs: TraceCosts, count: int, shares: Floats | None, rng: np.random.Generator) -> Ints:
     """Row numbers in random order. With `shares`, the classes come in exactly that mix.
 
     Every row is used as evenly as `count` allows, so that a rare giant answer doesn't give each seed its own load.
     """
     if shares is None:
-        return rng.permutation(np.resize(rng.permutation(len(work.service)), count))
+        return rng.permutation(np.resize(rng.permutation(len(costs.service)), count))
     counts = np.diff(np.round(np.cumsum(shares) * count).astype(int), prepend=0)
     picks = [
-        np.resize(rng.permutation(np.flatnonzero(work.classes == c)), size) for c, size in enumerate(counts) if size
+        np.resize(rng.permutation(np.flatnonzero(costs.classes == c)), size) for c, size in enumerate(counts) if size
     ]
     return rng.permutation(np.concatenate(picks))

@@ -10,6 +10,7 @@ import numpy as np
 from outlen.common.classes import LABELS, THRESHOLDS
 from outlen.errors import OutlenError
 from outlen.evaluation.metrics import Flags, Floats, Ints, tau_or_none
+from outlen.simulation.queue.queueing import Timeline
 from outlen.simulation.waits.backend import LoadTimes, SlotPool, busy_shares, find_loads, find_pools, infer_waits
 from outlen.simulation.waits.records import (
     NOISE_S,
@@ -36,7 +37,6 @@ from outlen.simulation.waits.records import (
 )
 from outlen.simulation.waits.replay import (
     Replay,
-    Timeline,
     expected_seconds,
     find_jobs,
     followed_rows,
@@ -120,7 +120,7 @@ def compare(visits: Visits, mode: Mode) -> WaitComparison:
     roles = np.select([replay.jobs >= 0, visits["served_as"] == "background"], [2, 1], 0)
     people = kept & (roles == 0)
     measured, estimates = replay.measured(), _estimates(replay, mode)
-    service = measured.ended - measured.arrived - measured.wait
+    service = measured.service
 
     wait = _in_both_orders(mode, measured.wait, estimates[0].wait)
     verdict, cause, best = _judge_people(replay, mode, estimates, people, backend)

@@ -4,29 +4,20 @@ A request that followed another's answer does so in the replay too, after the sa
 when its last one ends, and a person asks again once they have read the answer.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from outlen.evaluation.metrics import Flags, Floats, Ints
-from outlen.scheduling.chains import JOB_FROM_LINK, LINK_S
-from outlen.scheduling.policy import ARRIVAL_ORDER, SERVE_DEFAULTS
-from outlen.simulation.queue import queueing
+from outlen.scheduling.chains import CONVERSATION_LINK_S, JOB_FROM_LINK, LINK_S, Link, Role
+from outlen.scheduling.policy import ARRIVAL_ORDER, SERVE_DEFAULTS, Priority
+from outlen.simulation.queue.queueing import Timeline, run_queue
 from outlen.simulation.waits.backend import LoadTimes, SlotPool
 from outlen.simulation.waits.records import NOISE_S, Visits, members, numbered, unfinished
 
 _JITTER = 0.1  # the share by which a client's pause before its next request might as well have differed
 _JOB_JITTER = 5  # and the mean latencies by which a job might have begun earlier or later, and met another crowd
-
-
-@dataclass(frozen=True)
-class Timeline:
-    """When each request arrives and ends in one order, and how long it waits for its answer to begin."""
-
-    arrived: Floats
-    wait: Floats
-    ended: Floats
 
 
 @dataclass(frozen=True)
@@ -67,15 +58,17 @@ class Replay:
                 stalled = np.interp(moments, pool.moments, pool.stalled)
                 came, _, went = moments - stalled
                 before = _positions(self.follows[rows], rows)
-                arrivals, waits = queueing.chained_waits(
-                    np.where(before < 0, came + shift[rows], np.maximum(came - went[before], 0) * stretch[rows]),
-                    before,
+                after = np.where(before < 0, came + shift[rows], np.maximum(came - went[before], 0) * stretch[rows])
+                ranked = expected is not None
+                arrivals, waits, _ = run_queue(
+                    after,
                     work[rows],
                     np.zeros(len(rows)) if expected is None else expected[rows],
                     slots,
                     ARRIVAL_ORDER if expected is None else SERVE_DEFAULTS,
-                    roles=queueing.roles_named(visits["served_as"][rows]),
-                    priorities=queueing.priorities_named(visits["priority"][rows]) if priorities else None,
+                    links=_links(visits[["served_as", "completion"]][rows], before, after) if ranked else None,
+                    priorities=_priorities(visits["priority"][rows]) if ranked and priorities else None,
+                    follows=before,
                     patience=patience[rows],
                 )
                 arrived[rows] += arrivals - came
@@ -103,6 +96,22 @@ class Replay:
             until_next = np.maximum(np.diff(visits["arrived"][rows]), visits["latency"][rows[:-1]])
             patience[rows[:-1]] = np.minimum(patience[rows[:-1]], until_next)
         return patience
+
+
+def _links(visits: Visits, follows: Ints, after: Floats) -> list[Link]:
+    """The links that `serve` would give requests that come `after` the rows that they follow."""
+    links = []
+    for (served_as, completion), before, pause_s in zip(visits.tolist(), follows.tolist(), after.tolist(), strict=True):
+        links.append(link := Link(role=Role.__members__.get(served_as, Role.person), completion=completion))
+        if before >= 0:
+            link.follows, link.pause_s = "an earlier row", pause_s
+            if link.role is Role.person and pause_s <= CONVERSATION_LINK_S:
+                link.number = 1
+    return links
+
+
+def _priorities(names: Iterable[str]) -> list[Priority]:
+    return [Priority.__members__.get(name, Priority.normal) for name in names]
 
 
 def followed_rows(visits: Visits) -> Ints:
