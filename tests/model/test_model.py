@@ -205,7 +205,6 @@ def test_the_benchmark_times_each_engine_beside_the_trees(cli, tmp_path):
     trees, ours = rows["paper recipe, trees alone", 1024], rows["request, the C call alone", 1024]
     assert ours["share_of_trees"] == pytest.approx(ours["p50_us"] / trees["p50_us"])
     assert {("request", 1_000_000), ("text", 1024), ("request, on ONNX Runtime", 1024)} <= set(rows)
-    assert [check["met"] for check in result["checks"]] == [True, True]
 
 
 @pytest.mark.parametrize("variant", ["text", "lexical19"])

@@ -118,10 +118,10 @@ def test_a_slower_writer_leaves_no_stale_page_in_a_bucket(tmp_path, endpoint, mo
     zoo, html = f"s3://zoo/{uuid.uuid4().hex}", site._html
     add(zoo, tmp_path / "a")
 
-    def overtaken(blocks):
+    def overtaken(markdown):
         monkeypatch.setattr(site, "_html", html)
         move_alias(writable_zoo(zoo), "toy", 1, "theirs")
-        return html(blocks)
+        return html(markdown)
 
     monkeypatch.setattr(site, "_html", overtaken)
     move_alias(writable_zoo(zoo), "toy", 1, "ours")

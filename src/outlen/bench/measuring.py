@@ -199,6 +199,7 @@ class Setup(Struct, frozen=True):
 def describe_setup(
     backend: Backend, options: BenchOptions, arrivals: str, rows: Sequence[PromptRow], records: Sequence[RequestRecord]
 ) -> Setup:
+    """Describe a test that sent these rows, and got these records."""
     loopback = urlsplit(backend.address.url).hostname in ("localhost", "127.0.0.1", "::1")
     return Setup(
         time=now(),

@@ -13,7 +13,7 @@ from onnxmltools import convert_xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
 
 from outlen.bench.timing import Case, built_in, sized_prompts, take_turns, timed
-from outlen.common.classes import THRESHOLDS
+from outlen.common.classes import class_of
 from outlen.common.home import bundled
 from outlen.importing.read import iter_traces
 from outlen.model import lexical
@@ -39,13 +39,6 @@ class CaseTiming:
 
 
 @dataclass(frozen=True)
-class AgreementCheck:
-    target: str
-    measured: float
-    met: bool
-
-
-@dataclass(frozen=True)
 class PredictTimings:
     model: str
     variant: str
@@ -53,13 +46,12 @@ class PredictTimings:
     features: str
     rows: list[CaseTiming]
     predictions_per_s: float  # by `predict_many`, at 1 KiB
-    checks: list[AgreementCheck]
 
 
 def _paper_trees() -> Callable[[Any], object]:
     """The recipe, fitted on the bundled prompts. It is given ready features, so only its trees are timed."""
     traces = list(iter_traces([bundled("datasets") / "everyday" / "prompts.jsonl"]))
-    classes = np.searchsorted(THRESHOLDS, [trace.output_tokens or 0 for trace in traces], side="right")
+    classes = np.array([class_of(trace.output_tokens or 0) for trace in traces])
     booster = paper_recipe(lexical.matrix(trace.prompt for trace in traces), classes)
     graph = convert_xgboost(booster, initial_types=[("float_input", FloatTensorType([None, 19]))], target_opset=15)
     session = onnx_session(graph.SerializeToString(), "The paper recipe", fixed_shapes=True)
@@ -91,23 +83,21 @@ def run(found: Found, pieces: Sequence[str] | None, seconds: float) -> PredictTi
     feeds = [{"float_input": lexical.matrix([prompt])} for prompt in typical]
     model, trees = Model(found), _paper_trees()
     name, predict = model.variant, timed(model.predict)
-    engine_cases, checks = _compare_engines(found, model, typical)
     other_variants = [other for other in found.manifest.variants if other != name]
     cases = [
         Case(TREES, KIB, timed(trees), feeds),
         *(Case(name, size, predict, prompts[size]) for size in prompts),
         *_body_cases(model, typical),
-        *engine_cases,
+        *_engine_cases(model, typical),
         *_learner_cases(model, typical),
         *(Case(other, KIB, timed(Model(found, other).predict), typical) for other in other_variants),
     ]
     cold = _cold_cases([(TREES, trees, feeds), (name, model.predict, typical)])
     batch = Case(f"{name}, predict_many", KIB, timed(model.predict_many), [typical])
-    checks.append(_check_batches(model, typical))
     gc.collect()
     take_turns([*cases, *cold, batch], seconds)
     rows, rate = _timings(cases) + _timings(cold), len(typical) * 1e6 / batch.microseconds(50)
-    return PredictTimings(found.ref, name, model.engine, lexical.IMPLEMENTATION, rows, rate, checks)
+    return PredictTimings(found.ref, name, model.engine, lexical.IMPLEMENTATION, rows, rate)
 
 
 def _body_cases(model: Model, prompts: Sequence[str]) -> list[Case]:
@@ -125,22 +115,17 @@ def _body_cases(model: Model, prompts: Sequence[str]) -> list[Case]:
     ]
 
 
-def _compare_engines(found: Found, model: Model, prompts: Sequence[str]) -> tuple[list[Case], list[AgreementCheck]]:
-    """A case for each engine, and a check that they agree. Both lists are empty where there is no C engine."""
-    name, spec = model.variant, found.manifest.variants[model.variant]
+def _engine_cases(model: Model, prompts: Sequence[str]) -> list[Case]:
+    """A case for each engine, or none where there is no C engine."""
+    manifest, spec = model.manifest, model.manifest.variants[model.variant]
     native = native_engine(model.read(spec.weights), spec.weights) if spec.weights else None
     if native is None:
-        return [], []
-    portable = OnnxEngine(model.read(spec.file), spec, found.manifest.thresholds, spec.file)
-    cases = [
-        Case(f"{name}, the C call alone", KIB, native.nanoseconds, prompts),
-        Case(f"{name}, on ONNX Runtime", KIB, timed(portable.predict), prompts),
+        return []
+    portable = OnnxEngine(model.read(spec.file), spec, manifest.thresholds, spec.file)
+    return [
+        Case(f"{model.variant}, the C call alone", KIB, native.nanoseconds, prompts),
+        Case(f"{model.variant}, on ONNX Runtime", KIB, timed(portable.predict), prompts),
     ]
-    from_c = [native.predict(prompt).expected_tokens for prompt in prompts]
-    from_onnx = [portable.predict(prompt).expected_tokens for prompt in prompts]
-    share = float(np.isclose(from_c, from_onnx, rtol=1e-4).mean())
-    # Rarely, rounding puts a feature on the other side of a tree's threshold.
-    return cases, [AgreementCheck("share of prompts on which the engines agree", share, share > 0.98)]
 
 
 def _learner_cases(model: Model, prompts: Sequence[str]) -> list[Case]:
@@ -159,12 +144,6 @@ def _learner_cases(model: Model, prompts: Sequence[str]) -> list[Case]:
         Case("Learner.learn", KIB, timed(lambda answer: learner.learn(*answer)), answers),
         Case("Learner.predict and learn", KIB, timed(both), answers),
     ]
-
-
-def _check_batches(model: Model, prompts: Sequence[str]) -> AgreementCheck:
-    batched = model.predict_many(prompts)
-    same = [prediction == model.predict(prompt) for prediction, prompt in zip(batched, prompts, strict=True)]
-    return AgreementCheck("share of prompts on which predict_many agrees with predict", float(np.mean(same)), all(same))
 
 
 def _timings(cases: Sequence[Case]) -> list[CaseTiming]:

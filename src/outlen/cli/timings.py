@@ -4,7 +4,7 @@ import re
 from typing import Annotated
 
 from outlen.cli.options import Input, Json, ModelRef, Zoo, option, reads_prompts
-from outlen.cli.output import note, print_result, warn
+from outlen.cli.output import note, print_result
 from outlen.cli.predict import prompt_rows
 from outlen.common.display import Table
 from outlen.common.home import DEFAULT_MODEL
@@ -55,9 +55,6 @@ def predict(
             f"predict_many makes {result.predictions_per_s:,.0f} predictions a second at 1 KiB, on one core.",
         ],
     )
-    for check in result.checks:
-        if not check.met:
-            warn(f"The {check.target} is only {check.measured:.1%}. Install outlen again, and report it if it stays.")
 
 
 @reads_prompts

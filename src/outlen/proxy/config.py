@@ -9,10 +9,12 @@ import signal
 import threading
 import tomllib
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +30,11 @@ MAX_BYTES = 2**20
 POLL_S = 0.5
 _MAX_NAME = 64
 _SELECTORS = ("key", "user", "address", "label")
-_CLIENT_SETTINGS = (*_SELECTORS, "priority", "role", "allow-high")
-_CHOICES: dict[str, Mapping[str, Priority | Role]] = {
-    "priority": Priority.__members__,
-    "role": {"person": Role.person, "job": Role.job},
-}
 
 Place = tuple[str, ...]
 """The TOML keys that lead to a value."""
+Readers = Mapping[str, Callable[[Any], Any]]
+"""For each setting of a table, a function that returns the value to use or raises `ValueError`."""
 
 
 class _Mistake(Exception):
@@ -53,12 +52,9 @@ class Config:
 
 
 class ConfigFile:
-    """A configuration file. A bad one raises `UsageError`.
+    """A configuration file that may set the options in `readers`. A bad one raises `UsageError`."""
 
-    `readers` has a function for each option that the file may set. It returns the value to use, or raises `ValueError`.
-    """
-
-    def __init__(self, path: Path, readers: Mapping[str, Callable[[Any], Any]]) -> None:
+    def __init__(self, path: Path, readers: Readers) -> None:
         self.path, self._readers = path, readers
         self.data = self.read()
         self.at_start = self.parse(self.data)
@@ -69,9 +65,11 @@ class ConfigFile:
             with self.path.open("rb") as file:
                 data = file.read(MAX_BYTES + 1)
         except OSError as error:
-            raise UsageError(f"Cannot read {self.path}: {error.strerror}.") from None
+            raise UsageError(
+                f"Cannot read {self.path}: {error.strerror}. Check the path and its permissions."
+            ) from None
         if len(data) > MAX_BYTES:
-            raise UsageError(f"{self.path} is larger than 1 MiB, the limit for a configuration file.")
+            raise UsageError(f"{self.path} is over 1 MiB, the limit for a configuration file. Check the path.")
         return data
 
     def parse(self, data: bytes) -> Config:
@@ -80,7 +78,10 @@ class ConfigFile:
             text = data.decode("utf-8-sig")
             settings = tomllib.loads(text)
             rules = _read_clients(settings.pop("clients", {}), self._readers)
-            return Config(self._read_options(settings), rules)
+            misplaced = dict.fromkeys(
+                _CLIENT_READERS, "belongs to a client. Put it below a line such as [clients.NAME]."
+            )
+            return Config(_read_table((), settings, self._readers, misplaced), rules)
         except UnicodeDecodeError as error:
             line, why = data.count(b"\n", 0, error.start) + 1, "This is not UTF-8. Save the file as UTF-8."
         except _Mistake as mistake:
@@ -91,41 +92,57 @@ class ConfigFile:
             why = "This is not valid TOML. Text goes in straight quotes, and a setting or a client is given only once."
         raise UsageError(f"{self.path}, line {line}: {why}")
 
-    def _read_options(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        options = {}
-        misplaced = dict.fromkeys(_CLIENT_SETTINGS, "belongs to a client. Put it below a line such as [clients.NAME].")
-        for option, place, value in _settings((), settings, [*self._readers, "clients"], misplaced):
-            with _blaming(place):
-                options[option] = self._readers[option](value)
-        return options
 
-
-def _settings(
-    place: Place, table: Mapping[str, Any], known: Collection[str], misplaced: Mapping[str, str]
-) -> Iterator[tuple[str, Place, Any]]:
-    """Each setting of a table, with its place and its value. An underscore in a name counts as a dash."""
-    seen = set()
+def _read_table(
+    place: Place, table: Mapping[str, Any], readers: Readers, misplaced: Mapping[str, str]
+) -> dict[str, Any]:
+    """The settings of a table. An underscore in a name counts as a dash."""
+    read = {}
     for spelled, value in table.items():
-        name, at = spelled.replace("_", "-"), (*place, spelled)
-        if name in known and name not in seen:
-            seen.add(name)
-            yield name, at, value
-        elif name in seen:
-            raise _Mistake(at, f"{name} is given twice.")
-        elif name in misplaced:
-            raise _Mistake(at, f"{name} {misplaced[name]}")
-        elif close := get_close_matches(name.lower(), known, 1):
-            raise _Mistake(at, f"There is no such setting. Did you mean {close[0]}?")
-        else:
-            raise _Mistake(at, f"There is no such setting. Those that go here are {', '.join(known)}.")
+        name = spelled.replace("_", "-")
+        try:
+            if name in read:
+                raise ValueError(f"{name} is given twice. Keep one.")
+            if name not in readers:
+                raise ValueError(f"{name} {misplaced[name]}" if name in misplaced else _unknown(name, readers))
+            read[name] = readers[name](value)
+        except ValueError as error:
+            raise _Mistake((*place, spelled), str(error)) from None
+    return read
 
 
-@contextmanager
-def _blaming(place: Place) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise _Mistake(place, str(error)) from None
+def _unknown(name: str, known: Collection[str]) -> str:
+    if close := get_close_matches(name.lower(), [*known, "clients"], 1):
+        return f"There is no such setting. Did you mean {close[0]}?"
+    return f"There is no such setting. Those that go here are {', '.join(known)}."
+
+
+def _read_selectors(kind: str, value: Any) -> list[Selector]:
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) for each in values):
+        raise ValueError(f"{kind} must be text in quotes, or a list of such.")
+    return [parse_selector(kind, each) for each in values]
+
+
+def _read_choice(setting: str, choices: Sequence[Enum], value: Any) -> Enum:
+    for choice in choices:
+        if isinstance(value, str) and value.strip().lower() == choice.name:
+            return choice
+    raise ValueError(f"{setting} must be one of {', '.join(choice.name for choice in choices)}.")
+
+
+def _read_allow_high(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("allow-high must be true or false, without quotes.")
+    return value
+
+
+_CLIENT_READERS: Readers = {
+    **{kind: partial(_read_selectors, kind) for kind in _SELECTORS},
+    "priority": partial(_read_choice, "priority", list(Priority)),
+    "role": partial(_read_choice, "role", [Role.person, Role.job]),
+    "allow-high": _read_allow_high,
+}
 
 
 def _read_clients(tables: Any, options: Collection[str]) -> list[Rule]:
@@ -138,19 +155,13 @@ def _read_clients(tables: Any, options: Collection[str]) -> list[Rule]:
         place = ("clients", name)
         if not isinstance(table, dict):
             raise _Mistake(place, how)
-        selectors: dict[Selector, Place] = {}
-        said = {}
-        for setting, at, value in _settings(place, table, _CLIENT_SETTINGS, misplaced):
-            with _blaming(at):
-                if setting in _SELECTORS:
-                    selectors |= dict.fromkeys(_read_selectors(setting, value), at)
-                else:
-                    said[setting] = _read_choice(setting, value)
+        said = _read_table(place, table, _CLIENT_READERS, misplaced)
+        selectors = dict.fromkeys(selector for kind in _SELECTORS for selector in said.get(kind, ()))
         if not selectors:
             raise _Mistake(place, "This client needs a key, user, address or label to be recognised by.")
-        for selector, at in selectors.items():
+        for selector in selectors:
             if selector in rules:
-                raise _Mistake(at, f"An earlier client has the same {selector.kind}. Keep one of them.")
+                raise _Mistake((*place, selector.kind), f"An earlier client has the same {selector.kind}. Keep one.")
             rules[selector] = Rule(selector, name, said.get("priority"), said.get("role"), said.get("allow-high"))
     keys = {str(selector.value) for selector in rules if selector.kind == "key"}
     secrets = [key for key in keys if len(key) >= 8]  # a shorter one may be part of a name by chance
@@ -160,24 +171,6 @@ def _read_clients(tables: Any, options: Collection[str]) -> list[Rule]:
         if not (name.strip() and name.isprintable() and len(name) <= _MAX_NAME) or "/" in name:
             raise _Mistake(("clients", name), f"A name has 1 to {_MAX_NAME} printable characters, and no slash.")
     return list(rules.values())
-
-
-def _read_selectors(kind: str, value: Any) -> list[Selector]:
-    values = value if isinstance(value, list) else [value]
-    if not all(isinstance(each, str) for each in values):
-        raise ValueError(f"{kind} must be text in quotes, or a list of such.")
-    return [parse_selector(kind, each) for each in values]
-
-
-def _read_choice(setting: str, value: Any) -> Any:
-    if setting == "allow-high":
-        if isinstance(value, bool):
-            return value
-        raise ValueError("allow-high must be true or false, without quotes.")
-    choices = _CHOICES[setting]
-    if isinstance(value, str) and (choice := value.strip().lower()) in choices:
-        return choices[choice]
-    raise ValueError(f"{setting} must be one of {', '.join(choices)}.")
 
 
 def _line_of(place: Place, text: str) -> int:
@@ -212,12 +205,9 @@ def following(file: ConfigFile | None, clients: Clients, notices: Notices) -> It
     """Keep `clients` as the file has them, reading it again when it changes and on SIGHUP."""
     hangups: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends the thread; `put` is safe in a handler
     if file:
-        clients.use(file.at_start.rules)
-        notices.note(_describe(file.path, file.at_start))
-    if file and file.path.is_file():  # a pipe cannot be read twice
-        threading.Thread(target=_watch, args=(file, clients, notices, hangups), daemon=True).start()
-    else:
-        threading.Thread(target=_decline, args=(notices, hangups), daemon=True).start()
+        _use(file.path, file.at_start, clients, notices)
+    followed = file if file and file.path.is_file() else None  # a pipe cannot be read twice
+    threading.Thread(target=_watch, args=(followed, clients, notices, hangups), daemon=True).start()
     _on_hangup(lambda *_: hangups.put(True))
     try:
         yield
@@ -226,25 +216,21 @@ def following(file: ConfigFile | None, clients: Clients, notices: Notices) -> It
         hangups.put(False)
 
 
-def _decline(notices: Notices, hangups: queue.SimpleQueue[bool]) -> None:
-    while hangups.get():
-        notices.note("SIGHUP changes nothing without a --config file. SIGTERM or Ctrl-C stops outlen.")
-
-
-def _watch(file: ConfigFile, clients: Clients, notices: Notices, hangups: queue.SimpleQueue[bool]) -> None:
+def _watch(file: ConfigFile | None, clients: Clients, notices: Notices, hangups: queue.SimpleQueue[bool]) -> None:
     """Take up each change once two looks in a row agree: while an editor saves, the file may be missing or partial."""
-    handled: bytes | str = file.data  # the bytes, or why they cannot be read
+    if file is None:
+        while hangups.get():
+            notices.note("SIGHUP changes nothing without a --config file. SIGTERM or Ctrl-C stops outlen.")
+        return
+    handled: bytes | None = file.data  # None if it cannot be read
     before = handled
     while True:
-        asked = False
+        asked, now = False, None
         with suppress(queue.Empty):
             if not (asked := hangups.get(timeout=POLL_S)):
                 return
-        now: bytes | str
-        try:
+        with suppress(UsageError):
             now = file.read()
-        except UsageError as error:
-            now = str(error)
         if asked or (now == before and now != handled):
             handled = now
             clients.problem = _reload(file, now, clients, notices)
@@ -253,24 +239,22 @@ def _watch(file: ConfigFile, clients: Clients, notices: Notices, hangups: queue.
         before = now
 
 
-def _reload(file: ConfigFile, data: bytes | str, clients: Clients, notices: Notices) -> str | None:
+def _reload(file: ConfigFile, data: bytes | None, clients: Clients, notices: Notices) -> str | None:
     """Use a good file's clients, and return what keeps the rest from being used."""
-    kept = "The last good clients stay in use."
-    if isinstance(data, str):
-        return f"{data} {kept}"
-    if file.data and not data:  # a save that failed leaves it so
-        return f"{file.path} is empty. {kept}"
     try:
+        data = file.read() if data is None else data  # to learn why it cannot be read
+        if file.data and not data:  # a save that failed leaves it so
+            raise UsageError(f"{file.path} is empty.")
         config = file.parse(data)
     except UsageError as error:
-        return f"{error} {kept}"
-    clients.use(config.rules)
-    notices.note(_describe(file.path, config))
+        return f"{error} The last good clients stay in use."
+    _use(file.path, config, clients, notices)
     old, new = file.at_start.options, config.options
     if changed := [option for option in old | new if old.get(option) != new.get(option)]:
-        return f"{file.path}: the change to {', '.join(changed)} takes a restart."
+        return f"In {file.path}, the change to {', '.join(changed)} takes a restart."
     return None
 
 
-def _describe(path: Path, config: Config) -> str:
-    return f"Read {plural(len({rule.name for rule in config.rules}), 'client')} from {path}."
+def _use(path: Path, config: Config, clients: Clients, notices: Notices) -> None:
+    clients.use(config.rules)
+    notices.note(f"Read {plural(len({rule.name for rule in config.rules}), 'client')} from {path}.")

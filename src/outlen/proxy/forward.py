@@ -166,11 +166,11 @@ class Proxy:
         if call is None:
             return await self._pass_through(request, path, body=raw)
         call.peer = self._client_address(request)
-        call.pinned = pool.responses.get(call.previous_response_id or "")
-        remote = next((replica for replica in pool.usable() if replica.is_remote(call.llm)), None)
-        sender = Sender(self._gate, self._notices, request, call, path)
+        if call.previous_response_id:
+            call.pinned = pool.responses.get(call.previous_response_id)
+        remote = next((each for each in pool.replicas if each.is_remote(call.llm) and each in pool.usable()), None)
         try:
-            answer = await (sender.send_remote(remote) if remote else sender.send())
+            answer = await Sender(self._gate, self._notices, request, call, path).send(remote)
             return await self._deliver(request, call, answer, queued=not remote)
         except Refusal as refused:
             call.finish(error=f"HTTP {refused.status}: {refused}")
@@ -197,7 +197,8 @@ class Proxy:
                 replica.calls[call] = timeout
                 call.answered(upstream.status)
                 self._access.note_cors(request, upstream)
-                self._access.note_status(call, replica)
+                # This need not delay a first token that has come with the headers.
+                asyncio.get_running_loop().call_soon(self._access.note_status, call, replica)
                 response, broken = await relay(
                     request, upstream, first=answer.first, watch=watch, hide_usage=answer.added_usage
                 )

@@ -24,6 +24,7 @@ from outlen.zoo.manifest import HASHES, Manifest
 from outlen.zoo.resolve import Found
 from outlen.zoo.version import identity, read_file, sha256
 
+_KEPT = "prompt-hashes"
 _INHERITED = ".base"
 _TEXT_FREE = "lengths-"
 """Starts a fingerprint that no text went into. One without it is a digest of the prompts too."""
@@ -50,39 +51,26 @@ def keep_hashes(manifest: Manifest, hashes: bytes, inherited: bytes = b"") -> No
 
     `inherited` are those of a private base. They count in scores, and are never published.
     """
-    path = _kept_at(manifest)
-    _write_privately(path, hashes)
-    if inherited:
-        _write_privately(path.with_suffix(_INHERITED), inherited)
-
-
-def _write_privately(path: Path, data: bytes) -> None:
-    with tempfile.NamedTemporaryFile(dir=private_dir(path.parent), delete=False) as file:
-        file.write(data)
-    os.replace(file.name, path)
+    folder = private_dir(home() / _KEPT)
+    for suffix, data in {"": hashes, _INHERITED: inherited}.items():
+        if data or not suffix:
+            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+                file.write(data)
+            os.replace(file.name, folder / (identity(manifest) + suffix))
 
 
 def stored_hashes(folder: Path, manifest: Manifest) -> bytes | None:
     """The prompt hashes in a version's folder, or else those that this home keeps for it."""
     if HASHES in manifest.files:
         return read_file(folder, manifest, HASHES)
-    return _kept(manifest, "")
+    return _kept(manifest)
 
 
-def inherited_hashes(manifest: Manifest) -> bytes:
-    """The prompt hashes of a model's private base, if this home keeps them."""
-    return _kept(manifest, _INHERITED) or b""
-
-
-def _kept(manifest: Manifest, suffix: str) -> bytes | None:
+def _kept(manifest: Manifest, suffix: str = "") -> bytes | None:
     if manifest.files:  # else it is still being built, and has no identity
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-            return _kept_at(manifest).with_suffix(suffix).read_bytes()
+            return (home() / _KEPT / (identity(manifest) + suffix)).read_bytes()
     return None
-
-
-def _kept_at(manifest: Manifest) -> Path:
-    return home() / "prompt-hashes" / identity(manifest)
 
 
 @dataclass(frozen=True)
@@ -112,11 +100,8 @@ def prompt_hashes(found: Found) -> NDArray[np.uint32] | None:
     data = stored_hashes(found.path, found.manifest) if found.hashes is None else found.hashes
     if data is None:
         return None
-    return np.concatenate([_unpacked(data), _unpacked(inherited_hashes(found.manifest))])
-
-
-def _unpacked(data: bytes) -> NDArray[np.uint32]:
-    return np.frombuffer(data, "<u4", len(data) // 4)
+    inherited = _kept(found.manifest, _INHERITED) or b""
+    return np.concatenate([np.frombuffer(part, "<u4", len(part) // 4) for part in (data, inherited)])
 
 
 def hashed(keys: Iterable[int]) -> NDArray[np.uint32]:

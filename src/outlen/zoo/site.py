@@ -1,15 +1,12 @@
-"""A zoo's pages for people, index.html and README.md. Both show the same blocks, and every change rewrites them.
-
-They are written without a template library, since publishing needs only the base install.
-"""
+"""A zoo's pages for people, index.html and README.md. They say the same, and every change rewrites them."""
 
 import json
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from html import escape
 from importlib import resources
+from itertools import count, pairwise
+from string import Template
 
 from outlen.common.display import Table, plural, shorten
 from outlen.errors import OutlenError
@@ -30,12 +27,8 @@ NEWEST_SHOWN = 10
 """Only this many of a name's versions, and those with an alias, have their manifests read at each change."""
 _ATTEMPTS = 20
 _LLMS_SHOWN = 6
+_NARROW_COLUMNS = 5
 _FACTS_SHOWN = ("Domain", "Licence", "Rows", "Answer length", "Base")
-_OWN_STYLE = """
-a { display: inline-block; width: max-content; max-width: min(20em, 28vw); color: var(--figure); }
-h2 { padding-top: 20px; border-top: 1px solid var(--line); }
-pre.card { margin-bottom: 14px; white-space: pre-wrap; overflow-wrap: anywhere; }
-"""
 
 
 @contextmanager
@@ -62,10 +55,10 @@ def _write_pages(store: WritableStore, warnings: list[str]) -> None:
     """Write both pages. Where writers hold no lock, it starts over if another changed the zoo meanwhile."""
     for _ in range(_ATTEMPTS):
         index = store.index()
-        blocks = list(_blocks(store, index))
+        markdown = "".join(f"{block}\n\n" for block in _blocks(store, index))
         with suppress(Conflict):
-            _write_page(store, _HTML_NAMES, _html(blocks), warnings)
-            _write_page(store, _MARKDOWN_NAMES, _markdown(blocks), warnings)
+            _write_page(store, _HTML_NAMES, _html(markdown), warnings)
+            _write_page(store, _MARKDOWN_NAMES, markdown, warnings)
             if store.index() == index:
                 return
     raise OutlenError("Other writers kept changing it.")
@@ -102,35 +95,10 @@ def _is_ours(page: bytes) -> bool:
     return page == _stamped(page.rpartition(b"<!-- outlen")[0])
 
 
-class _Link(str):
-    """A table's cell that leads to a version's card."""
-
-    target: str
-
-    def __new__(cls, name: str, version: int) -> "_Link":
-        link = super().__new__(cls, Ref(name, version))
-        link.target = f"{name}/{version}/{CARD}"
-        return link
-
-
-@dataclass(frozen=True)
-class _Heading:
-    level: int
-    text: str
-
-
-@dataclass(frozen=True)
-class _Code:
-    lines: Sequence[str]
-
-
-_Block = _Heading | _Code | Table | str
-
-
-def _blocks(store: Store, index: Index) -> Iterator[_Block]:
-    """What the pages say: the models side by side, then a section for each."""
+def _blocks(store: Store, index: Index) -> Iterator[str]:
+    """What the pages say, in Markdown: the models side by side, then a section for each."""
     manifests = {name: _manifests(store, name, listing) for name, listing in index.models.items()}
-    yield _Heading(1, "The bundled models" if is_bundled(store.location) else "Model zoo")
+    yield "# The bundled models" if is_bundled(store.location) else "# Model zoo"
     yield (
         "These models predict how long an LLM's answer will be, so that a scheduler can serve short requests first. "
         "Tau compares the predicted order with the true one: 0 is chance and 1 is perfect."
@@ -141,17 +109,17 @@ def _blocks(store: Store, index: Index) -> Iterator[_Block]:
     yield from _overview([next(iter(found.values())) for found in manifests.values() if found])
     zoo = _zoo_argument(store)
     yield "To find the best one for your own traffic:"
-    yield _Code([shlex.join(["outlen", "zoo", "rank", *(("--zoo", zoo) if zoo else ()), "traces.jsonl"])])
+    yield _code([shlex.join(["outlen", "zoo", "rank", *(("--zoo", zoo) if zoo else ()), "traces.jsonl"])])
     if zoo == ".":
         yield 'The zoo "." is the folder of this page. From anywhere else, give its path or its address.'
     for name, listing in index.models.items():
-        yield _Heading(2, name)
+        yield f"## {card.plain(name)}"
         if newest := manifests[name].get(max(listing.versions)):
             yield from _about(newest)
         refs = [Ref(name, max(listing.versions), bundled=is_bundled(store.location))]
         refs += [Ref(name, alias=alias) for alias in listing.aliases]
         where = f", zoo={json.dumps(zoo)}" if zoo else ""
-        yield _Code([f'model = outlen.load("{ref}"{where})' for ref in refs])
+        yield _code([f'model = outlen.load("{ref}"{where})' for ref in refs])
         yield from _versions(name, listing, manifests[name])
 
 
@@ -180,108 +148,80 @@ def _taus(manifest: Manifest) -> list[str]:
     return [card.figure(card.tau(manifest)), card.figure(card.tau(manifest, "prompt_length"))]
 
 
-def _overview(newest: Sequence[Manifest]) -> Iterator[Table]:
-    links = [_Link(one.name, one.version or 0) for one in newest]
+def _overview(newest: Sequence[Manifest]) -> Iterator[str]:
+    models = {f"{one.name}:{one.version}": one for one in newest}
     rows = [
-        [link, shorten(card.purpose(one.description), 160) or f"For the domain {one.domain}", *_taus(one)]
-        for link, one in zip(links, newest, strict=True)
+        [ref, shorten(card.purpose(one.description), 160) or f"For the domain {one.domain}", *_taus(one)]
+        for ref, one in models.items()
     ]
-    yield Table(
-        "Each model on its own held-out traces", ("Model", "Purpose", "Tau", "Prompt length tau"), rows, labels=2
-    )
-    if table := card.benchmark_table([(link, one.benchmarks) for link, one in zip(links, newest, strict=True)]):
-        yield table
+    header = ("Model", "Purpose", "Tau", "Prompt length tau")
+    yield _table(Table("Each model on its own held-out traces", header, rows), linked=True)
+    if benchmarks := card.benchmark_table([(ref, one.benchmarks) for ref, one in models.items()]):
+        yield _table(benchmarks, linked=True)
 
 
-def _about(manifest: Manifest) -> Iterator[_Block]:
+def _about(manifest: Manifest) -> Iterator[str]:
     """What a model's newest version is for, what it learnt from, and its scores."""
     if manifest.description:
-        yield manifest.description
+        yield card.paragraph(manifest.description)
     for warning in card.all_warnings(manifest):
-        yield f"Warning: {warning}"
+        yield f"Warning: {card.plain(warning)}"
     llms = ", ".join(manifest.source_llms[:_LLMS_SHOWN]) or "an LLM that the traces do not name"
     if len(manifest.source_llms) > _LLMS_SHOWN:
         llms += f" and {plural(len(manifest.source_llms) - _LLMS_SHOWN, 'other')}, which its card names"
     facts = [("Answers from", llms), *(fact for fact in card.facts(manifest) if fact[0] in _FACTS_SHOWN)]
-    yield Table(f"Data of version {manifest.version}", ("", ""), facts, labels=2)
+    yield _table(Table(f"Data of version {manifest.version}", ("", ""), facts))
     if manifest.metrics:
         scores = [row[:4] for row in card.score_rows(manifest)]
-        yield Table("Scores on held-out rows", card.SCORE_HEADINGS[:4], scores)
+        yield _table(Table("Scores on held-out rows", card.SCORE_HEADINGS[:4], scores))
 
 
-def _versions(name: str, listing: Listing, manifests: Mapping[int, Manifest]) -> Iterator[_Block]:
+def _versions(name: str, listing: Listing, manifests: Mapping[int, Manifest]) -> Iterator[str]:
     shown = _shown(listing)
     rows = [
         [
-            _Link(name, version),
+            f"{name}:{version}",
             ", ".join(listing.aliases_of(version)) or "-",
             listing.versions[version].published[:10],
             *(_taus(manifests[version]) if version in manifests else ("damaged", "-")),
         ]
         for version in shown
     ]
-    yield Table("Versions", ("Card", "Aliases", "Published", "Tau", "Prompt length tau"), rows, labels=2)
+    yield _table(Table("Versions", ("Card", "Aliases", "Published", "Tau", "Prompt length tau"), rows), linked=True)
     if older := [str(version) for version in listing.versions if version not in shown]:
         yield f"Older versions: {', '.join(older)}."
 
 
-def _markdown(blocks: Sequence[_Block]) -> str:
-    def cell(text: str) -> str:
-        return f"[{card.plain(text)}]({text.target})" if isinstance(text, _Link) else card.plain(text)
-
-    parts = []
-    for block in blocks:
-        match block:
-            case _Heading(level, text):
-                parts.append(f"{'#' * level} {card.plain(text)}")
-            case _Code(lines):
-                parts.append("\n".join(["```", *lines, "```"]))
-            case Table():
-                parts += [f"**{card.plain(block.title)}**", card.table(block.header, block.rows, cell)]
-            case _:
-                parts.append(card.paragraph(block))
-    return "\n\n".join(parts) + "\n\n"
+def _code(lines: Sequence[str]) -> str:
+    return "\n".join(["```", *lines, "```"])
 
 
-def _html(blocks: Sequence[_Block]) -> str:
-    parts = []
-    for block in blocks:
-        match block:
-            case _Heading(level, text):
-                parts.append(f'<h{level} id="{_text(text).replace(" ", "-")}">{_text(text)}</h{level}>')
-            case _Code(lines):
-                parts.append('<pre class="card">' + "\n".join(escape(line, quote=False) for line in lines) + "</pre>")
-            case Table():
-                parts.append(_html_table(block))
-            case _:
-                parts.append(f"<p>{_text(block)}</p>")
-    style = resources.files("outlen.common").joinpath("page.css").read_text("utf-8") + _OWN_STYLE
-    head = [
-        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
-        f"<title>outlen models</title>\n<style>{style}</style>\n</head>\n<body>\n<main>",
-    ]
-    return "\n".join([*head, *parts, "</main>\n</body>\n</html>\n"])
+def _table(table: Table, linked: bool = False) -> str:
+    """A table under its title. With `linked`, each row starts with name:version, which leads to that card."""
+    rows = [list(map(card.plain, row)) for row in table.rows]
+    if linked:
+        for row, (ref, *_) in zip(rows, table.rows, strict=True):
+            row[0] = f"[{row[0]}]({ref.replace(':', '/')}/{CARD})"
+    return f"**{card.plain(table.title)}**\n\n{card.table(list(map(card.plain, table.header)), rows, cell=str)}"
 
 
-def _html_table(table: Table) -> str:
-    """A table as common/page.css styles it."""
+def _html(markdown: str) -> str:
+    """The page in site.html. Markup in the text stays text."""
+    from markdown_it import MarkdownIt
 
-    def cell(tag: str, at: int, text: str) -> str:
-        kind = ' class="words"' if table.is_words(at) else ""
-        return f'<{tag}{kind} data-label="{_text(table.header[at])}">{_text(text)}</{tag}>'
-
-    def row(tag: str, texts: Sequence[str]) -> str:
-        return f"<tr>{''.join(cell(tag, at, text) for at, text in enumerate(texts))}</tr>"
-
-    rows = [row("th", table.header)] if any(table.header) else []
-    rows += [row("td", texts) for texts in table.rows]
-    kind = "card table wide" if len(table.header) > 5 else "card table"
-    return "\n".join([f'<div class="{kind}"><h3>{_text(table.title)}</h3><table>', *rows, "</table></div>"])
-
-
-def _text(text: str) -> str:
-    """HTML that shows one line of text, and is a link only if the text is."""
-    shown = escape(card.one_line(text))
-    return f'<a href="{escape(text.target)}">{shown}</a>' if isinstance(text, _Link) else shown
+    parser = MarkdownIt("commonmark", {"html": False}).enable("table")
+    tokens = parser.parse(markdown)
+    # On a phone, page.css lays a wide table out as lists, with each cell under its column's heading.
+    for token, following in pairwise(tokens):
+        if token.type == "table_open":
+            table, headings, cells = token, [], count()
+        elif token.type == "th_open":
+            headings.append(following.content)
+            table.attrSet("class", "wide" if len(headings) > _NARROW_COLUMNS else "")
+        elif token.type == "td_open":
+            token.attrSet("data-label", headings[next(cells) % len(headings)])
+    body = parser.renderer.render(tokens, parser.options, {})
+    body = body.replace("<table", '<div class="card table"><table').replace("</table>", "</table></div>")
+    files = resources.files("outlen")
+    page, style = (files.joinpath(name).read_text("utf-8") for name in ("zoo/site.html", "common/page.css"))
+    return Template(page).substitute(style=style, body=body)

@@ -96,37 +96,31 @@ class Sender:
         # A request may be what crashes its backend, so it is sent only once more than there are replicas.
         self._breaks_left = len(gate.pool.replicas)
 
-    async def send(self) -> Answer:
-        """The first answer that is not a replica's own failure, or the last failure when nothing is left to try."""
+    async def send(self, remote: Replica | None = None) -> Answer:
+        """The first answer that is not a replica's own failure, or the last failure when nothing is left to try.
+
+        A call for a cloud model goes to `remote`, once. It needs no slot, and its failures are not that replica's.
+        """
         while True:
-            replica = await self._gate.admit(self._call)
+            replica = remote or await self._gate.admit(self._call)
             try:
                 answer = await self._attempt(replica)
             except BROKEN as failure:
-                if not self._retry_after_break(replica, failure):
+                if remote or not self._retry_after_break(replica, failure):
                     raise unreachable(replica, describe_failure(failure)) from None
             except _Silent:
                 self._failed[replica] = "no answer"
                 self._call.failed_on.add(replica.url)
-                if not self._pool.has_untried(self._call):
+                if remote or not self._pool.has_untried(self._call):
                     raise self._timed_out(replica) from None
             else:
                 is_final = False
                 try:
-                    if is_final := await self._is_final(answer):
+                    if is_final := remote is not None or await self._is_final(answer):
                         return answer
                 finally:
                     if not is_final:
                         answer.upstream.close()
-
-    async def send_remote(self, replica: Replica) -> Answer:
-        """Send a call for a cloud model. It needs no slot, and its failures say nothing about the replica."""
-        try:
-            return await self._attempt(replica)
-        except BROKEN as failure:
-            raise unreachable(replica, describe_failure(failure)) from None
-        except _Silent:
-            raise self._timed_out(replica) from None
 
     def _retry_after_break(self, replica: Replica, failure: Exception) -> bool:
         """Take out a replica whose connection failed, and return whether to try again."""

@@ -9,6 +9,7 @@ import re
 import socket
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from outlen.errors import UsageError
 
@@ -19,6 +20,7 @@ _MOST_HOPS = 16
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
+@lru_cache(maxsize=16)  # every request has a Host header, and nearly always the same one
 def _split(authority: str) -> tuple[str, int | None] | None:
     match = _AUTHORITY.fullmatch(authority.lower())
     if match is None:
