@@ -25,6 +25,7 @@ from outlen.bench.measuring import (
     make_request,
 )
 from outlen.common.classes import LABELS, THRESHOLDS, class_of
+from outlen.common.display import plural
 from outlen.errors import OutlenError
 from outlen.importing.read import PromptRow
 from outlen.protocols.client.connection import Connection, Notify, connect
@@ -130,8 +131,9 @@ class LoadTest:
         options = self.options
         latencies = [record.latency_s for record in serial if record.latency_s is not None]
         if not latencies:
-            why = serial[-1].error or "it timed out, so raise --timeout"
-            raise OutlenError(f"No request succeeded even alone. The last: {why}")
+            error = serial[-1].error
+            why = f"failed ({error}). Look in the server's log." if error else "timed out. Raise --timeout."
+            raise OutlenError(f"No request succeeded even alone. The last one {why}")
         if options.arrivals == "burst":
             notify("Sending them again in one burst.")
             return [index * BURST_GAP_S for index in range(options.requests)]
@@ -194,11 +196,11 @@ def _summarise(records: Sequence[RequestRecord]) -> ClassResult:
 
 def _warnings(records: Sequence[RequestRecord], alone: Sequence[RequestRecord]) -> list[str]:
     problems = Counter("timed out" if r.status == "timeout" else r.error for r in records if r.status != "ok")
-    warnings = [f"{count:,} did not finish: {why or 'interrupted'}" for why, count in problems.most_common(3)]
+    warnings = [f"{plural(n, 'request')} did not finish: {why or 'interrupted'}" for why, n in problems.most_common(3)]
     late = max((record.arrival_s - record.scheduled_s for record in records), default=0)
     if late > _LATE_S:
-        warnings.append(f"The client was too busy to keep the schedule: requests left up to {late:.2f} s late.")
+        warnings.append(f"This machine was busy, and sent requests up to {late:.2f} s late. Test from an idle one.")
     cut = sum(record.finish_reason == "length" and (record.output_tokens or 0) < THRESHOLDS[1] for record in alone)
     if cut:
-        warnings.append(f"{cut:,} answers were cut off under {THRESHOLDS[1]} tokens, so their class may be too low.")
+        warnings.append(f"The cap ended {plural(cut, 'answer')}, whose class may thus be too low. Raise --max-tokens.")
     return warnings

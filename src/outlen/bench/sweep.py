@@ -212,7 +212,7 @@ def advise(levels: Sequence[Level], found: int) -> SlotAdvice:
     flat = any(not level.failed and level.concurrency >= 1.5 * found for level in levels)
     failing = next((level for level in levels if level.failed), None)
     if not (flat or failing):
-        warnings.append(f"Throughput had not levelled off at {found}. Raise --max-concurrency to find the knee.")
+        warnings.append(f"Throughput had not levelled off at {found}. Raise --max-concurrency to see where it does.")
     if failing:
         warnings.append(f"Requests failed at {failing.concurrency} at once: {failing.error}")
     if bound:

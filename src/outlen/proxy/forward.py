@@ -16,7 +16,7 @@ from outlen.proxy.http.failover import BROKEN, NOT_SENT, Answer, Gate, Sender, u
 from outlen.proxy.http.guard import HostGuard, Network, client_address, is_within, refusal
 from outlen.proxy.http.intake import Uploads, make_call
 from outlen.proxy.http.relay import Refusal, headers_for, invite_body, relay, relay_websocket
-from outlen.proxy.notices import Notices, SlowRoutes
+from outlen.proxy.notices import Notices
 from outlen.proxy.recording.recorder import Recorder, safe_error
 
 _REPLICA_ROUTE = re.compile(r"/outlen/replicas/([0-9]{1,6})(/.*)")
@@ -32,7 +32,7 @@ class Proxy:
         self._gate, self._pool, self._guard = gate, gate.pool, guard
         self._proxies, self._told_of_proxy = proxies, False
         self._notices, self._recorder = notices, recorder
-        self._uploads, self._access, self._slow = Uploads(gate.check_room), gate.access, SlowRoutes(notices)
+        self._uploads, self._access = Uploads(gate.check_room), gate.access
         self._draining = False
         self.ended = {"ok": 0, "error": 0, "cancelled": 0}  # generation requests
         self.in_flight: set[asyncio.Task[Any]] = set()
@@ -77,7 +77,7 @@ class Proxy:
         began = time.monotonic()
         response = await self._pass_through(request, path)
         if request.method == "POST" and response.status == 200 and not protocol:
-            self._slow.took(path, time.monotonic() - began)
+            self._notices.passed_through(path, time.monotonic() - began)
         return response
 
     def _check(self, request: web.BaseRequest) -> None:
@@ -112,7 +112,7 @@ class Proxy:
         replicas = self._pool.replicas
         if number >= len(replicas):
             message = f"The replicas are numbered from 0 to {len(replicas) - 1}."
-            raise Refusal(404, "no_such_replica", message, public="There is no such replica.")
+            raise Refusal(404, "no_such_replica", message, public="There is no such replica. Check the number.")
         if protocol_for("/" + request.path.split("/", 4)[4]):
             raise Refusal(400, "must_queue", "Generation goes through the queue. Leave out /outlen/replicas/N.")
         return await self._pass_through(request, path, [replicas[number]])
@@ -203,7 +203,8 @@ class Proxy:
                     request, upstream, first=answer.first, watch=watch, hide_usage=answer.added_usage
                 )
         except TimeoutError:
-            self._notices.warn("stall", f"An answer from {replica.url} stalled, and was cut off to free its slot.")
+            cause = f"An answer from {replica.url} stalled, and was cut off to free its slot."
+            self._notices.warn("stall", f"{cause} Look in the backend's log, or raise --stall-timeout.")
             call.finish(error="the answer stalled")
             if request.transport:
                 request.transport.abort()  # close() would wait for a client that may be the one that stalled
@@ -221,7 +222,8 @@ class Proxy:
         if not call.protocol.recorded:
             return
         if call.http_status == 200 and (error := call.reply.error):
-            self._notices.warn("reply", f"A reply on {call.protocol.path} has no length: {safe_error(call, error)}.")
+            cause = f"A reply on {call.protocol.path} has no length: {safe_error(call, error)}."
+            self._notices.warn("reply", f"{cause} Nothing is learnt from it. Look in the backend's log.")
         if self._recorder is None or not call.reply.generated:
             return
         # Whoever the backend turns away must not get to write to the trace file, and any web page can send a request.

@@ -21,6 +21,7 @@ class Notices:
     def __init__(self, note: Callable[[str], None], warn: Callable[[str], None]) -> None:
         self._note, self._warn = note, warn
         self._topics: dict[str, tuple[float, int]] = {}
+        self._slow: LRUCache[str, int] = LRUCache(1024)  # how often each path has been
 
     def note(self, message: str) -> None:
         """Log a message."""
@@ -39,21 +40,14 @@ class Notices:
         with suppress(OSError, SystemExit):
             self._warn(message)
 
-
-class SlowRoutes:
-    """Warns of a route that keeps taking long: it may generate text in a form that outlen does not know."""
-
-    def __init__(self, notices: Notices) -> None:
-        self._notices = notices
-        self._times: LRUCache[str, int] = LRUCache(1024)
-
-    def took(self, raw_path: str, seconds: float) -> None:
+    def passed_through(self, raw_path: str, seconds: float) -> None:
+        """Warn, once, of a route that keeps taking long: it may generate text in a form that outlen does not know."""
         path = raw_path.partition("?")[0][:200]
         if seconds < SLOW_S or any(name in path for name in _SLOW_BY_NATURE):
             return
-        self._times[path] = self._times.get(path, 0) + 1
-        if self._times[path] == SLOW_TIMES:
-            self._notices.note(
-                f"Warning: POST {path!a} keeps taking over {SLOW_S:g} s. outlen does not know that route, so its "
-                "requests are neither queued nor traced."
+        self._slow[path] = self._slow.get(path, 0) + 1
+        if self._slow[path] == SLOW_TIMES:
+            self.note(
+                f"Warning: POST {path!a} keeps taking over {SLOW_S:g} s. outlen does not know that route, so it is "
+                "neither queued nor recorded. If it generates text, use one that docs/recording.md lists."
             )

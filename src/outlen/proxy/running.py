@@ -151,7 +151,7 @@ def _quiet_logger(notices: Notices) -> logging.Logger:
     class Brief(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             cause = record.exc_info[0].__name__ if record.exc_info and record.exc_info[0] else "no cause given"
-            notices.warn("http", f"Could not handle a request ({cause}).")
+            notices.warn("http", f"Could not handle a request ({cause}). Check that clients speak plain HTTP/1.1.")
 
     logger = logging.Logger("outlen.proxy", logging.WARNING)
     logger.addHandler(Brief())

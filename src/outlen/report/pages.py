@@ -1,12 +1,38 @@
-"""What the HTML pages share: one style sheet, and templates in which all text is escaped."""
+"""What the HTML pages share: their sections, one style sheet, and templates in which all text is escaped."""
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 
+from outlen.common.display import Table
+
 STYLE = resources.files("outlen.common").joinpath("page.css").read_text("utf-8")
+
+Tone = Literal["good", "doubt", "bad", "plain"]
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    source: str  # a data: address
+
+
+@dataclass(frozen=True)
+class Section:
+    """A heading, a coloured answer whose first line stands out, and the details."""
+
+    title: str
+    answer: Sequence[str] = ()
+    tone: Tone = "plain"
+    figures: Sequence[tuple[str, str]] = ()  # each value and its meaning
+    text: Sequence[str] = ()
+    plots: Sequence[Plot] = ()
+    tables: Sequence[Table] = ()
 
 
 def render(template: str, package: str = __package__, **values: Any) -> bytes:

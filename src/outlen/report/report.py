@@ -4,7 +4,7 @@ import base64
 import os
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from outlen.evaluation.predictions import Predictions, predict_traces
 from outlen.evaluation.verdict import is_reliable
 from outlen.model.model import load
 from outlen.report import plots
-from outlen.report.pages import render
+from outlen.report.pages import Plot, Section, render
 from outlen.simulation.queue import wording as queueing
 from outlen.simulation.queue.simulate import Scenario, simulate
 from outlen.simulation.records import Simulation
@@ -34,21 +34,6 @@ _UNPROVEN = (
 )
 
 
-@dataclass(frozen=True)
-class _Plot:
-    title: str
-    caption: str
-    source: str
-
-
-@dataclass(frozen=True)
-class _Section:
-    title: str
-    text: list[str] = field(default_factory=list)
-    plots: list[_Plot] = field(default_factory=list)
-    tables: list[Table] = field(default_factory=list)
-
-
 def write_run_report(folder: Path, held_out_traces: Sequence[Trace]) -> Path:
     """Write `report.html` into the folder of a training run, and return its path."""
     model = load(Path(folder).resolve())
@@ -56,9 +41,7 @@ def write_run_report(folder: Path, held_out_traces: Sequence[Trace]) -> Path:
     sample = random.Random(0).sample(usable, RUN_ROWS) if len(usable) > RUN_ROWS else usable
     predictions = predict_traces(model, sample, keep_trained=all(model.trained_on(sample)))
     if len(sample) < len(usable):
-        note = (
-            f"But for the comparison with baselines, this page uses {RUN_ROWS:,} of the {len(usable):,} held-out rows."
-        )
+        note = f"But for the table of baselines, this page uses {RUN_ROWS:,} of the {len(usable):,} held-out rows."
         predictions = replace(predictions, notes=[*predictions.notes, note])
     result = assess(predictions)
     # Drift and retraining mean nothing for a model that was trained a moment ago, and the manifest's warnings
@@ -88,12 +71,10 @@ def _write(
         _predictions(predictions, result),
         _queue(predictions, steady, proven),
     ]
-    if manifest:
-        training = _training(manifest, result.variant)
-        if training.plots:
-            sections.append(training)
+    if manifest and (training := _training(manifest, result.variant)).plots:
+        sections.append(training)
     if show_prompts:
-        sections.append(_Section("Prompts", tables=[_misplaced_table(predictions)]))
+        sections.append(Section("Prompts", tables=[_misplaced_table(predictions)]))
     name = Path(result.model).name
     if manifest:
         name = f"{manifest.name}:{manifest.version}" if manifest.version else manifest.name
@@ -139,31 +120,23 @@ def _proven(result: Evaluation, trained: Manifest | None) -> bool:
     return bool(result.verdict.better_than_prompt_length)
 
 
-def _plot(title: str, caption: str, draw: Callable[..., None], *data: Any) -> _Plot:
+def _plot(title: str, caption: str, draw: Callable[..., None], *data: Any) -> Plot:
     # As an image, an SVG can run nothing, and its ids can't collide with another's.
     encoded = base64.b64encode(plots.svg(draw, *data).encode("utf-8", "replace")).decode()
-    return _Plot(title, caption, f"data:image/svg+xml;base64,{encoded}")
+    return Plot(title, caption, f"data:image/svg+xml;base64,{encoded}")
 
 
-def _scores(result: Evaluation, manifest: Manifest | None, is_run: bool) -> _Section:
-    metrics = result.metrics
-    scores = _Section(
-        "Scores",
-        tables=[metrics_table(metrics, result.baselines["prompt_length"]), *breakdown_tables(result.breakdown)],
-    )
+def _scores(result: Evaluation, manifest: Manifest | None, is_run: bool) -> Section:
+    tables = [metrics_table(result.metrics, result.baselines["prompt_length"]), *breakdown_tables(result.breakdown)]
     if result.comparisons:
-        scores.tables.insert(0, comparison_table(result, metrics, result.comparisons))
+        tables.insert(0, comparison_table(result, result.metrics, result.comparisons))
     if manifest and manifest.metrics:
-        scores.tables.insert(0 if is_run else len(scores.tables), _baselines_table(manifest))
-    return scores
+        title = "Beside the baselines, on the rows held out in training"
+        tables.insert(0 if is_run else len(tables), Table(title, card.SCORE_HEADINGS, card.score_rows(manifest)))
+    return Section("Scores", tables=tables)
 
 
-def _baselines_table(manifest: Manifest) -> Table:
-    rows = [list(row) for row in card.score_rows(manifest)]
-    return Table("Beside the baselines, on the rows held out in training", list(card.SCORE_HEADINGS), rows)
-
-
-def _predictions(predictions: Predictions, result: Evaluation) -> _Section:
+def _predictions(predictions: Predictions, result: Evaluation) -> Section:
     found = [
         _plot("Lengths", "The dashed lines divide short, medium and long.", plots.lengths, predictions),
         _plot(
@@ -177,10 +150,10 @@ def _predictions(predictions: Predictions, result: Evaluation) -> _Section:
         caption = "On the dashed line, probabilities mean what they say. Larger dots hold more rows."
         found.append(_plot("Calibration", caption, plots.calibration, result.calibration))
         found.append(_plot("Confusion", "Each row adds up to 100%.", plots.confusion, confusion))
-    return _Section("Predictions", plots=found)
+    return Section("Predictions", plots=found)
 
 
-def _queue(predictions: Predictions, steady: Simulation, proven: bool) -> _Section:
+def _queue(predictions: Predictions, steady: Simulation, proven: bool) -> Section:
     burst = simulate(predictions, Scenario(burst=100, seeds=30))
     # Under steady load the median hides what long requests pay.
     mean, median = ("mean_latency_s", "mean latency"), ("p50_latency_s", "median latency")
@@ -191,25 +164,19 @@ def _queue(predictions: Predictions, steady: Simulation, proven: bool) -> _Secti
     table = queueing.policy_table(steady)
     table = replace(table, title=f"At load 0.8. {table.title}")
     text = " ".join(queueing.queue_advice(steady)) if proven else _UNPROVEN
-    return _Section(
+    return Section(
         "How much less would people wait?",
-        [f"{text} For your own load and slots, run `outlen simulate`.", " ".join(queueing.queue_basis(steady))],
-        found,
-        [table],
+        text=[f"{text} For your own load and slots, run `outlen simulate`.", " ".join(queueing.queue_basis(steady))],
+        plots=found,
+        tables=[table],
     )
 
 
-def _training(manifest: Manifest, variant: str) -> _Section:
+def _training(manifest: Manifest, variant: str) -> Section:
     training, found, text = manifest.training, [], []
     if shares := (training.get("importance") or {}).get(variant):
-        found.append(
-            _plot(
-                "Feature importance",
-                "Each feature's share of how far predictions move when it is shuffled.",
-                plots.importance,
-                shares,
-            )
-        )
+        caption = "Each feature's share of how far predictions move when it is shuffled."
+        found.append(_plot("Feature importance", caption, plots.importance, shares))
     curve = [point for point in training.get("learning_curve") or () if point.get("tau") is not None]
     if len(curve) > 1:
         curve.sort(key=lambda point: point["rows"])
@@ -222,7 +189,7 @@ def _training(manifest: Manifest, variant: str) -> _Section:
     }
     if method := methods.get(training.get("method", "")):
         text.append(f"Trained {method.format(training.get('base'))}, on {manifest.data.train_rows:,} traces.")
-    return _Section("Training", text, found)
+    return Section("Training", text=text, plots=found)
 
 
 def more_traces_answer(curve: Sequence[CurvePoint]) -> str:

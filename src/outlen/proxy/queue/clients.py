@@ -188,5 +188,6 @@ def load_secret(notices: Notices) -> bytes:
                 path.write_text(secrets.token_hex(32))
             return path.read_bytes()
     except OSError as error:
-        notices.warn("secret", f"Cannot keep {path} ({error.strerror}), so clients' labels change at each start.")
+        cause = f"Cannot keep {path} ({error.strerror}), so clients' labels change at each start."
+        notices.warn("secret", f"{cause} Set $OUTLEN_HOME to a folder that outlen can write to.")
         return secrets.token_bytes(32)

@@ -92,7 +92,7 @@ class Recorder:
         call.forget_text()
         self._offered += 1
         if self._bytes_in - self._bytes_out > MAX_BACKLOG_BYTES:
-            self._lose(f"Writing to {self.path} cannot keep up")
+            self._lose(f"Writing to {self.path} cannot keep up", "Record to a faster disk.")
             return
         self._bytes_in += call.size + _CALL_BYTES
         call.reply = replace(call.reply, text="")
@@ -103,9 +103,9 @@ class Recorder:
             try:
                 self._write(*pending)
             except OSError as error:
-                self._lose(f"Could not write to {self.path} ({error.strerror})")
+                self._lose(f"Could not write to {self.path} ({error.strerror})", "Check its disk.")
             except Exception as error:  # its message could quote a prompt
-                self._lose(f"Could not make a trace ({type(error).__name__})")
+                self._lose(f"Could not make a trace ({type(error).__name__})", "Please report this.")
             self._bytes_out += pending[0].size + _CALL_BYTES
             del pending  # a large request is not kept until the next one comes
 
@@ -115,9 +115,9 @@ class Recorder:
         self.usable += trace.usable
         self.written += 1
 
-    def _lose(self, why: str) -> None:
+    def _lose(self, why: str, fix: str) -> None:
         self.lost += 1
-        self._notices.warn("lost", f"{why}, so a trace is lost. Requests are still served.")
+        self._notices.warn("lost", f"{why}, so a trace is lost. Requests are still served. {fix}")
 
     def _trace(self, call: Call, with_text: bool) -> Trace:
         body = decode(call) or {}

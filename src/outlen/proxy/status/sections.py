@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Literal
 
 from outlen.common.display import Table, number, plural
 from outlen.learning.adapting import AdaptingStatus
 from outlen.learning.retrainer import LearningStatus
 from outlen.proxy.queue.snapshot import WINDOW, Outcome, RequestView, Snapshot
+from outlen.report.pages import Section, Tone
 from outlen.simulation.waits import wording as words
 from outlen.simulation.waits.observed import FEW
 from outlen.simulation.waits.records import Accuracy, WaitComparison
@@ -17,20 +17,6 @@ from outlen.simulation.waits.records import Accuracy, WaitComparison
 MAX_LISTED = 8
 RECENT_MINUTES = 15
 MANY_FAILURES = 0.05  # as a share of the recent requests
-
-Tone = Literal["good", "doubt", "bad", "plain"]
-
-
-@dataclass(frozen=True)
-class Section:
-    """A heading, a coloured answer whose first line stands out, and the details."""
-
-    title: str
-    answer: Sequence[str] = ()
-    tone: Tone = "plain"
-    figures: Sequence[tuple[str, str]] = ()  # each value and its meaning
-    text: Sequence[str] = ()
-    tables: Sequence[Table] = ()
 
 
 def clock(seconds: float) -> str:

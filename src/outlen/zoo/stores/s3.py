@@ -216,7 +216,7 @@ class S3(WritableStore):
         if status == 412 or code == "ConditionalRequestConflict":
             return Conflict(f"{where} was changed by another writer. Try again.")
         if status == 501 or code == "NotImplemented":
-            return _Unsupported(f"The store behind {where} lacks a feature: {cause}")
+            return _Unsupported(f"The store behind {where} lacks a feature ({cause}). Upgrade it, or use a folder.")
         if status >= 500 or status in (408, 429):
             return Unreachable(f"Cannot reach {where} (HTTP {status}, {code}). Try again later.")
         if code == "AccessDenied" and cause.operation_name == "PutObject":

@@ -106,7 +106,7 @@ class Web(Store):
             raise OutlenError(f"{url} redirects to an address that is not valid. Check the web server.") from None
         given, host = urlsplit(self.location).hostname, new.hostname or ""
         if new.scheme not in ("https", urlsplit(url).scheme):
-            raise OutlenError(f"{url} redirects to a {new.scheme}: address, which outlen does not follow.")
+            raise OutlenError(f"{url} redirects to a {new.scheme}: address, which is unsafe. Check the web server.")
         allowed = (given, *os.environ.get("OUTLEN_ZOO_REDIRECT_HOSTS", "").lower().replace(",", " ").split())
         if host in allowed or (given == _HUGGING_FACE and host.endswith(_HUGGING_FACE_STORAGE)):
             return target
