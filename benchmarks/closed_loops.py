@@ -147,6 +147,7 @@ class Mix:
     slots: int = 1
     shared: bool = False
     error: float = 0.7
+    timed: bool = True  # whether replies give the backend's own timings
 
 
 _TEAM = ((8, "person", {}), (2, "agent", {}), (1, "retrieval", {}))
@@ -159,6 +160,7 @@ MIXES = {
     "four slots": Mix(((30, "person", {}), (6, "agent", {}), (4, "worker", {"tokens": 100})), slots=4),
     "editors": Mix(((4, "person", {}), (3, "editor", {}), (1, "agent", {}))),
     "editors on four slots": Mix(((16, "person", {}), (6, "editor", {}), (6, "worker", {"tokens": 60})), slots=4),
+    "four slots without timings": Mix(((20, "person", {}), (10, "worker", {"tokens": 60})), slots=4, timed=False),
     "people alone": Mix(((10, "person", {}),)),
     "small crowd": Mix(((12, "person", {}), (1, "agent", {}))),
     "crowd": Mix(((16, "person", {}), (1, "agent", {}))),
@@ -181,7 +183,9 @@ MIXES = {
 
 def run(mix: Mix, seed: int, *, direct: bool, hours: float = HOURS) -> list[Ask]:
     """Every request of one run, in the order of their links' ids. The queue is told neither slots nor speeds."""
-    backend = Deployment(parallel=mix.slots, direct=direct, speed=SPEED, believed=Speed(), setup_s=0.02)
+    backend = Deployment(
+        parallel=mix.slots, timed=mix.timed, direct=direct, speed=SPEED, believed=Speed(), setup_s=0.02
+    )
     office = Office(backend, seed, hours * 3600, mix.shared, mix.error)
     for count, name, settings in mix.clients:
         office.add(count, getattr(office, name), **settings)
@@ -251,13 +255,14 @@ def trace_of(ask: Ask) -> Trace:
         "latency_ms": (ask.ended - ask.at) * 1000,
         "ttft_ms": (first - ask.at) * 1000 if ask.streamed and first < ask.ended else None,
     }
-    if not ask.cancelled:
+    if ask.timed:
         seconds = {"queue": started - ask.at, "load": ask.load_s, "prefill": ask.prefill_s, "generation": ask.seconds}
         fields |= {f"{name}_ms": value * 1000 for name, value in seconds.items()}
     if ask.ticket:
         held_ms = ((ask.ended if ask.sent is None else ask.sent) - ask.at) * 1000
         fields |= {"client": ask.client, "priority": "normal", "served_as": ask.link.role.name}
-        fields |= {"follows": ask.link.follows, "held_ms": held_ms, "queue_ms": fields.get("queue_ms", held_ms)}
+        fields |= {"follows": ask.link.follows, "held_ms": held_ms}
+        fields.setdefault("queue_ms", held_ms + ask.backend_wait_s * 1000)
         fields |= {"predicted_tokens": ask.ticket.expected_tokens, "expected_s": ask.ticket.cost_s}
         fields |= {"replica": ask.replica, "slots": ask.slots}
     return Trace(**msgspec.structs.asdict(ask.shape) | fields)

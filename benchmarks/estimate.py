@@ -4,6 +4,8 @@ python benchmarks/estimate.py truth   # its verdicts beside the measured differe
 python benchmarks/estimate.py live    # the same for the workloads that run through a real `serve`, on a mock
 python benchmarks/estimate.py scale   # a million traces, beside `outlen traces` on the same file
 python benchmarks/estimate.py page    # what viewers of /outlen/ add to other requests
+
+A verdict is wrong if it has the other sign, or says `nothing` of a change of over 5% of the whole time.
 """
 
 import argparse
@@ -62,26 +64,29 @@ def judged(traces):
     return {"people": result.verdict, "jobs": result.jobs.verdict if result.jobs else "too_few"}
 
 
-def score(verdict, change):
-    if verdict not in SIGNS:
-        return "nothing" if verdict == "nothing" else "cannot tell"
-    return "right" if SIGNS[verdict] == np.sign(change) else "WRONG"
+def score(verdict, direct, served, whole):
+    """Set a verdict beside the seconds that were measured. `whole` is a request's or a job's whole time, direct."""
+    if verdict in SIGNS:
+        return "right" if SIGNS[verdict] == np.sign(served - direct) else "WRONG"
+    if verdict == "nothing":
+        return "nothing" if abs(served - direct) <= workloads.TOLERANCE * whole else "WRONG"
+    return "cannot tell"
 
 
-def measured_changes(direct, served):
-    """The relative change in people's mean wait for an answer to begin, and in the time that the jobs' tasks take."""
+def measured(direct, served):
+    """For people's mean wait for an answer to begin, and for the time of jobs' tasks, the arguments of `score`."""
 
     def wait(asks):
-        people = (ask for ask in asks if ask.part in ("chat", "completion"))
-        return np.mean([(ask.ended if ask.first is None else min(ask.first, ask.ended)) - ask.at for ask in people])
+        return np.mean([(ask.ended if ask.first is None else min(ask.first, ask.ended)) - ask.at for ask in asks])
 
-    changes = {"people": wait(served) / wait(direct) - 1}
+    before, after = ([ask for ask in asks if ask.part in ("chat", "completion")] for asks in (direct, served))
+    found = {"people": (wait(before), wait(after), np.mean([ask.ended - ask.at for ask in before]))}
     before, after = closed_loops.measure(direct), closed_loops.measure(served)
     # The runs end at the same time and not after the same work, so both are weighted by the direct run's tasks.
     if jobs := [part for part in before if part not in closed_loops.FOR_PEOPLE]:
-        total = sum(len(before[part]) * np.mean(after[part]) for part in jobs)
-        changes["jobs"] = total / sum(sum(before[part]) for part in jobs) - 1
-    return changes
+        total = sum(sum(before[part]) for part in jobs)
+        found["jobs"] = total, sum(len(before[part]) * np.mean(after[part]) for part in jobs), total
+    return found
 
 
 def as_shadow(ask):
@@ -98,10 +103,10 @@ async def truth(args, folder):
         for seed in range(args.seed, args.seed + args.seeds):
             direct, served = (closed_loops.run(mix, seed, direct=each, hours=args.hours) for each in (True, False))
             verdicts = {"serve": judged(map(closed_loops.trace_of, served)), "direct": judged(map(as_shadow, direct))}
-            for who, change in measured_changes(direct, served).items():
-                changes[who].append(change)
+            for who, seconds in measured(direct, served).items():
+                changes[who].append(change := seconds[1] / seconds[0] - 1)
                 for source, verdict in verdicts.items():
-                    result = score(verdict[who], change)
+                    result = score(verdict[who], *seconds)
                     said[who, source][f"{verdict[who]} (WRONG)" if result == "WRONG" else verdict[who]] += 1
                     scored[who, source, result].append(change)
         for who, own in changes.items():
@@ -111,9 +116,9 @@ async def truth(args, folder):
     print_table(Table(f"Verdicts on {args.seeds} runs of {args.hours:g} hours", header, rows, labels=2, remarks=2))
     results, rows = ("right", "nothing", "cannot tell", "WRONG"), []
     for who, source in product(("people", "jobs"), SOURCES):
-        missed = max(scored[who, source, "nothing"], key=abs, default=0)
-        rows.append([who, source, *(str(len(scored[who, source, each])) for each in results), f"{missed:+.0%}"])
-    print_table(Table("In all", ["", "traces", *results, "most called nothing"], rows, labels=2))
+        unsure = f"{np.median(np.abs(scored[who, source, 'cannot tell'] or [0])):.0%}"
+        rows.append([who, source, *(str(len(scored[who, source, each])) for each in results), unsure])
+    print_table(Table("In all", ["", "traces", *results, "median change where it cannot tell"], rows, labels=2))
     sys.exit(any(changes for (_, _, result), changes in scored.items() if result == "WRONG"))
 
 
@@ -138,7 +143,10 @@ async def live(args, folder):
                 continue
             direct, served = (seconds(side, who) for side in sides)
             change = f"{direct:.1f} to {served:.1f}"
-            rows.append([name, who, change, verdict, score(verdict, served - direct)])
+            whole = (
+                direct if who == "jobs" else np.mean([reply.latency_s for own in sides[0].values() for reply in own])
+            )
+            rows.append([name, who, change, verdict, score(verdict, direct, served, whole)])
         return rows
 
     def seconds(replies, who):

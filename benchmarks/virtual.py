@@ -35,7 +35,8 @@ class Ask:
     task: str | None = None  # the job's task that it belongs to
     then: object = None  # makes the next request, if any, given the time at which this one ends
     started = first = ended = sent = replica = slots = link = ticket = load_s = prefill_s = None
-    cancelled = False
+    cancelled = timed = False
+    backend_wait_s = 0.0  # as the dispatcher saw it
 
     @property
     def wait(self):
@@ -87,6 +88,7 @@ class Deployment:
         self.dispatcher = Dispatcher(policy, self.states, Rates(how.get("believed", self.speed)))
         self.direct, self.replies, self.asks = how.get("direct"), how.get("replies", "streamed"), []
         self.setup_s = how.get("setup_s", 0)  # spent on each request before it joins the server's queue
+        self.timed = how.get("timed", self.replies != "untimed")  # whether replies give the server's own timings
         self._chains = Chains()
         self._rng = random.Random(0)
         self._events, self._order, self._tickets, self.now = [], itertools.count(), {}, 0.0
@@ -176,7 +178,7 @@ class Deployment:
         streamed = self.replies == "streamed" and ask.streamed
         if streamed and not self.direct:
             self._at(ask.first + 0.01, begin)
-        parts = (0, 0, 0) if self.replies == "untimed" else (prefill_s, ask.seconds, load_s)
+        parts = (prefill_s, ask.seconds, load_s) if self.timed else (0, 0, 0)
         tokens, ends = round(ask.seconds * self.speed.output_tokens_per_s), ask.first + ask.seconds
         first_s = ask.first - ask.sent if streamed else None
         timing = AnswerTiming(len(ask.text) / 4, tokens, ends - ask.sent, first_s, *parts)
@@ -191,7 +193,10 @@ class Deployment:
             server.queue = [each for each in server.queue if each is not ask]
             server.running = [each for each in server.running if each is not ask]
         self._chains.end(ask.link, self.now, answered=not ask.cancelled)
+        ask.timed = self.timed and not ask.cancelled
         if not self.direct:
+            if ask.ticket.run:
+                ask.backend_wait_s = ask.ticket.run.backend_wait_s
             self.dispatcher.close(ask.ticket, self.now, timing)
         if following := ask.then and ask.then(self.now):
             self._send(following)

@@ -196,17 +196,18 @@ def test_a_chain_is_replayed_as_a_chain():
     assert own.jobs.all.arrival_order.mean_s == pytest.approx(35.2)
 
 
-def beside_a_batch(people_first):
-    """Two workers keep a slot full with 1 s requests. Every 40 s, a person asks a question that takes 4 s."""
-    traces, now, came, asked = [], 0.0, {"x": 0.0, "y": 0.01, "ann": 20.0}, dict.fromkeys("xy", 0)
+def beside_a_batch(people_first, workers, answer_s=4, every_s=40.37):
+    """Workers keep a slot full with 1 s requests. At a steady pace, a person asks a question."""
+    asked = dict.fromkeys(range(workers), 0)
+    traces, now, came = [], 0.0, {who: who / 100 for who in asked} | {"ann": 20.0}
     while now < 1200:
         ready = [who for who in came if came[who] <= now]
         who = min(ready, key=lambda who: (people_first and who != "ann", came[who]))
         if who == "ann":
-            traces.append(visit(came[who], now - came[who], 4, 400, not people_first, client="ann"))
-            now, came[who] = now + 4, came[who] + 40.37
+            traces.append(visit(came[who], now - came[who], answer_s, 400, not people_first, client="ann"))
+            now, came[who] = now + answer_s, came[who] + every_s
         else:
-            notes = {"id": f"{who}{asked[who]}", "follows": f"{who}{asked[who] - 1}", "served_as": "job"}
+            notes = {"id": f"{who}.{asked[who]}", "follows": f"{who}.{asked[who] - 1}", "served_as": "job"}
             traces.append(visit(came[who], now - came[who], 1, 100, not people_first, client="batch", **notes))
             now, came[who], asked[who] = now + 1, now + 1.01, asked[who] + 1
     return traces
@@ -214,7 +215,7 @@ def beside_a_batch(people_first):
 
 @pytest.mark.parametrize("on", [True, False])
 def test_people_and_jobs_are_judged_apart(on):
-    own, other = compared(beside_a_batch(on)), compared(beside_a_batch(not on))
+    own, other = compared(beside_a_batch(on, workers=3)), compared(beside_a_batch(not on, workers=3))
     assert (own.verdict, own.people.requests, own.jobs.verdict, own.jobs.all.requests) == ("helps", 30, "nothing", 1)
     for order in ("outlen", "arrival_order"):
         assert getattr(own.people, order).mean_s == pytest.approx(getattr(other.people, order).mean_s, abs=0.15)
@@ -223,7 +224,7 @@ def test_people_and_jobs_are_judged_apart(on):
 
 
 def test_chains_are_found_in_traces_that_do_not_name_them():
-    named = beside_a_batch(False)
+    named = beside_a_batch(False, workers=3)
     own = compared([replace(trace, id=None, follows=None, served_as=None) for trace in named])
     assert (own.verdict, own.people.requests) == ("helps", 30)
     assert own.jobs.all.arrival_order.mean_s == pytest.approx(compared(named).jobs.all.arrival_order.mean_s)
@@ -243,13 +244,36 @@ def test_an_editor_hangs_up_when_it_wants_its_next_completion():
     assert editor.arrival_order.mean_s == pytest.approx((3.5 + 3 + 61) / 3)
 
 
-def test_a_difference_that_chance_could_make_is_no_verdict():
-    assert _verdict("serve", 10, [14, 13.5, 14.5], matters=1) == "helps"
-    assert _verdict("shadow", 10, [14, 13.5, 14.5], matters=1) == "harms"
-    assert _verdict("serve", 10, [10.8, 10.8, 10.8], matters=0.3) == "cannot_tell"
-    assert _verdict("serve", 10, [12, 8, 16], matters=1) == "cannot_tell"
-    assert _verdict("serve", 10, [10, 6, 14], matters=1) == "cannot_tell"
-    assert _verdict("serve", 10, [10.2, 10, 10.4], matters=1) == "nothing"
+@pytest.mark.parametrize(
+    ("gains", "matters", "unseen_s", "verdict"),
+    [
+        ([4, 3.5, 4.5], 1, 0, "helps"),
+        ([-4, -3.5, -4.5], 1, 0, "harms"),
+        ([0.8, 0.8, 0.8], 0.3, 0, "cannot_tell"),
+        ([2, -2, 6], 1, 0, "cannot_tell"),
+        ([0, -4, 4], 1, 0, "cannot_tell"),
+        ([0.2, 0, 0.4], 1, 0, "nothing"),
+        ([0.8, 0.6, 1], 1, 0, "cannot_tell"),
+        ([0.2, 0, 0.4], 1, 2, "cannot_tell"),
+        ([4, 3.5, 4.5], 1, 3, "cannot_tell"),
+        ([-4, -3.5, -4.5], 1, 3, "harms"),
+    ],
+)
+def test_a_difference_that_chance_could_make_or_hide_is_no_verdict(gains, matters, unseen_s, verdict):
+    assert _verdict(np.array(gains), 10, matters, unseen_s) == verdict
+
+
+@pytest.mark.parametrize("on", [True, False])
+def test_jobs_are_not_called_unharmed_where_people_may_ask_much_more(on):
+    own = compared(beside_a_batch(on, workers=40, answer_s=20, every_s=60.37))
+    assert own.jobs.all.outlen.mean_s == pytest.approx(own.jobs.all.arrival_order.mean_s, rel=0.02)
+    assert own.jobs.verdict == "cannot_tell"
+
+
+def test_a_request_that_gave_up_does_its_work_in_an_order_that_reaches_it():
+    left = visit(1, 6, 0, 0, status="cancelled", expected_s=3)
+    own = compared([visit(0, 0, 2), left, visit(1.5, 0.5, 10)])
+    assert own.all.arrival_order.max_s == 3.5
 
 
 def test_a_client_has_the_latest_name_that_it_was_given():

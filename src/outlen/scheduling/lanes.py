@@ -64,7 +64,7 @@ class Placement:
     match: tuple[float, int]  # see PromptCache.best_match
     llm: str
     began: float = math.inf  # by when it was seen to have its slot
-    entered: float = -math.inf  # when a slot came free for it, if it waited in the backend
+    entered: float = -math.inf  # when a slot last came free while it waited in the backend
     ended: float = math.inf
 
     @property
@@ -204,8 +204,8 @@ class ReplicaState:
             lane.slot_count.pause(now)
         if ticket.link.role is not Role.background and not ticket.link.completion:  # which are brief, but no batch
             lane.last_held_s = now - max(run.started, run.entered)
-        if without_slot:
-            without_slot[0].entered = now
+        for each in without_slot:  # the slot is for the first, unless another has passed it in its setup
+            each.entered = now
         lane.running.remove(ticket)
         run.ended, run.ahead, ticket.run = now, [], None
 

@@ -31,7 +31,7 @@ JOBS_LOSS = 0.07
 LATE_ANSWERS = 3.5
 """Where the mean wait is short, a person may still be overtaken until they wait for this many answers."""
 _TURNS_KEPT, _TURNS_NEEDED = 50, 20
-_LONGEST_PAUSE_S = 600.0  # after a longer one, a person had left
+USUAL_PAUSE_S, LONGEST_PAUSE_S = 120.0, 600.0  # from an answer to the next question; after longer, a person had left
 LOW_PATIENCE = 5
 """A request of low priority lets the other priorities overtake it for this many times as long."""
 
@@ -91,14 +91,14 @@ class Turns:
     """Means over the latest questions that people asked after reading an answer."""
 
     count: int = 0
-    pause_s: float = 120.0
+    pause_s: float = USUAL_PAUSE_S
     wait_s: float = 0.0
     cost_s: float = 0.0
 
     def add(self, starting: Entry, now: float) -> None:
         self.count += 1
         weight = 1 / min(self.count + 1, _TURNS_KEPT)
-        self.pause_s += weight * (min(starting.link.pause_s, _LONGEST_PAUSE_S) - self.pause_s)
+        self.pause_s += weight * (min(starting.link.pause_s, LONGEST_PAUSE_S) - self.pause_s)
         self.wait_s += weight * (now - starting.arrived - self.wait_s)
         self.cost_s += weight * (starting.cost_s - self.cost_s)
 

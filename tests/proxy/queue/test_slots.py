@@ -1,6 +1,7 @@
 """How `outlen serve` finds a backend's slots, and gets them back."""
 
 import json
+import time
 
 import pytest
 
@@ -66,3 +67,18 @@ def test_an_answer_that_stalls_gives_up_its_slot(toy, tmp_path):
         backend.next().finish()
         assert waiting.answer().status == 200
         assert [trace.get("error") for trace in proxy.traces(2)] == ["the answer stalled", None]
+
+
+def test_the_wait_of_a_request_that_was_sent_early_is_noted_where_the_backend_gives_no_timings(toy, tmp_path):
+    file, answer = tmp_path / "traces.jsonl", {"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}
+    options = ("--model", toy, "--max-overtake", 2, "--record", file)
+    with Backend() as backend, Running("serve", "--backend", backend.url, *options, traces=file) as proxy:
+        pending = [proxy.send("/v1/chat/completions", chat(SHORT, stream=False)) for _ in range(2)]
+        first, trial = backend.next(), backend.next()
+        time.sleep(0.2)
+        first.reply(answer)
+        proxy.traces(1)
+        trial.reply(answer)
+        assert {each.answer().status for each in pending} == {200}
+        inside_ms = [trace["queue_ms"] - trace["held_ms"] for trace in proxy.traces(2)]
+        assert inside_ms[0] < 1 and inside_ms[1] > 190

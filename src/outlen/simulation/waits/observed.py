@@ -41,7 +41,8 @@ from outlen.simulation.waits.replay import (
     find_jobs,
     followed_rows,
     gave_up,
-    job_times,
+    job_spans,
+    unseen_loss,
 )
 from outlen.traces.record import Trace
 
@@ -49,9 +50,10 @@ FEW = 20
 """Fewer requests than this get figures, but no verdict."""
 MATTERS = 0.03
 """A change counts when it is this share of a request's whole time, or of a job's."""
-CHANCE = 3.0
+CHANCE = 2.0
 """A change can be told from chance when it is this many standard deviations of the replays' results."""
 _BIAS = 0.1  # the share by which all replays of chains can be off together, since a real backend is not a plain queue
+_BRIEF_S = 2.0  # `serve` may send the next request early while a job's that is this brief runs
 _REPLAYS, _REPLAYED_ROWS = 9, 50_000  # many requests leave little to chance, so they are replayed fewer times
 WORST = 5
 ACCURACY_ROWS = 1000
@@ -113,8 +115,9 @@ def compare(visits: Visits, mode: Mode) -> WaitComparison:
     """Set the measured waits beside the estimated ones of the other order. Some request must not have failed."""
     queued = infer_waits(visits)
     pools, follows = find_pools(visits, queued), followed_rows(visits)
-    replay = Replay(visits, queued, follows, find_jobs(visits, follows), pools, find_loads(visits, queued, pools))
-    backend = _backend(visits, queued, pools, replay.loads)
+    expected, loads = expected_seconds(visits, queued), find_loads(visits, queued, pools)
+    replay = Replay(visits, queued, expected, follows, find_jobs(visits, follows), pools, loads)
+    backend = _backend(visits, queued, pools, loads)
     # A failed request takes its turn in the replay, but nobody got an answer by waiting for it.
     kept = visits["status"] != "error"
     roles = np.select([replay.jobs >= 0, visits["served_as"] == "background"], [2, 1], 0)
@@ -135,7 +138,7 @@ def compare(visits: Visits, mode: Mode) -> WaitComparison:
         verdict=verdict,
         cause=cause,
         people=_group("people", wait[:, people]) if people.any() else None,
-        jobs=_judge_jobs(replay, mode, estimates) if (replay.jobs[kept] >= 0).any() else None,
+        jobs=_judge_jobs(replay, mode, estimates, people) if (replay.jobs[kept] >= 0).any() else None,
         saved_s=-float(extra.sum()),
         mean_service_s=float(service[kept].mean()),
         best_mean_wait_s=best,
@@ -164,11 +167,11 @@ def compare(visits: Visits, mode: Mode) -> WaitComparison:
 
 def _estimates(replay: Replay, mode: Mode) -> list[Timeline]:
     """The other order: first with the clients' pauses as they were, and then with slightly different ones."""
-    expected = None if mode == "serve" else expected_seconds(replay.visits, replay.queued)
+    ranks = None if mode == "serve" else replay.expected
     if (replay.follows < 0).all():  # there are no pauses to vary
-        return [replay.run(expected)]
+        return [replay.run(ranks)]
     count = min(max(_REPLAYED_ROWS // len(replay.visits), 2), _REPLAYS)
-    return [replay.run(expected, seed=seed) for seed in range(count)]
+    return [replay.run(ranks, seed=seed) for seed in range(count)]
 
 
 def _in_both_orders(mode: Mode, measured: Floats, estimated: Floats) -> Floats:
@@ -176,15 +179,23 @@ def _in_both_orders(mode: Mode, measured: Floats, estimated: Floats) -> Floats:
     return np.stack([measured, estimated] if mode == "serve" else [estimated, measured])
 
 
-def _verdict(mode: Mode, measured: float, estimates: Sequence[float], matters: float) -> WaitVerdict:
-    """Judge a measured time against its estimates in the other order. The first estimate is the one that is shown."""
-    gains = np.subtract(estimates, measured) if mode == "serve" else np.subtract(measured, estimates)
-    gain, chance, bias = gains.mean(), 0.0, 0.0
-    if len(gains) > 1:
-        chance, bias = CHANCE * gains.std(ddof=1), _BIAS * min(measured, *estimates)
-    if abs(gain) > max(matters, chance + bias) and gain * gains[0] > 0:
-        return "helps" if gain > 0 else "harms"
-    return "nothing" if max(abs(gain), chance / 2) <= matters else "cannot_tell"
+def _gains(mode: Mode, measured: float, estimates: Sequence[float]) -> Floats:
+    """The seconds that outlen saves, by each estimate of the other order."""
+    return np.subtract(estimates, measured) if mode == "serve" else np.subtract(measured, estimates)
+
+
+def _verdict(gains: Floats, seconds: float, matters: float, unseen_s: float = 0.0) -> WaitVerdict:
+    """Judge the gains on a time of so many `seconds`. The first gain is the one that is shown.
+
+    The verdict must hold both with and without a loss of `unseen_s`, which no replay can show.
+    """
+    chance, bias = (CHANCE * gains.std(ddof=1), _BIAS * seconds) if len(gains) > 1 else (0.0, 0.0)
+    least, most = sorted((gains.mean(), gains.mean() - unseen_s))
+    if least > max(matters, chance + bias) and gains[0] > 0:
+        return "helps"
+    if most < -max(matters, chance + bias) and gains[0] < 0:
+        return "harms"
+    return "nothing" if max(-least, most) + chance <= matters else "cannot_tell"
 
 
 def _judge_people(
@@ -201,7 +212,11 @@ def _judge_people(
     in_order = mean_wait(estimates[0]) if mode == "serve" else measured
     service = visits["latency"] - replay.queued
     matters = max(MATTERS * (in_order + float(service[people].mean())), NOISE_S / 10)
-    verdict = _verdict(mode, measured, [mean_wait(each) for each in estimates], matters)
+    others = [mean_wait(each) for each in estimates]
+    # The replay sends no request early. Where `serve` would, a person waits for one more of a batch's.
+    brief = service[(replay.jobs >= 0) & (service < _BRIEF_S)]
+    early_s = 0.0 if mode == "serve" else float(brief @ brief / max(service.sum(), NOISE_S))
+    verdict = _verdict(_gains(mode, measured, others), min(measured, *others), matters, early_s)
     if verdict == "helps" or (verdict == "cannot_tell" and in_order > 2 * matters):
         return verdict, None, None
     best = mean_wait(replay.run(service, priorities=False))
@@ -210,17 +225,23 @@ def _judge_people(
     if mode == "serve" and (backend.inside_share or 0) > 0.5:
         return verdict, "queue_in_backend", best
     if len(set(visits["priority"])) > 1:
-        unranked = mean_wait(replay.run(expected_seconds(visits, replay.queued), priorities=False))
+        unranked = mean_wait(replay.run(replay.expected, priorities=False))
         if unranked + matters < (measured if mode == "serve" else mean_wait(estimates[0])):
             return verdict, "client_rules", best
     return verdict, "little_to_gain" if in_order - best <= 2 * matters else "poor_predictions", best
 
 
-def _judge_jobs(replay: Replay, mode: Mode, estimates: Sequence[Timeline]) -> JobTimes:
-    jobs = replay.jobs
-    measured, others = job_times(replay.measured(), jobs), [job_times(each, jobs) for each in estimates]
+def _judge_jobs(replay: Replay, mode: Mode, estimates: Sequence[Timeline], people: Flags) -> JobTimes:
+    """The verdict on jobs' total times. It must hold whether or not people who are answered sooner ask more."""
+    jobs, timelines = replay.jobs, [replay.measured(), *estimates]
+    measured, *others = (last - first for first, last in (job_spans(each, jobs) for each in timelines))
     times = _in_both_orders(mode, measured, others[0])
-    verdict = _verdict(mode, measured.mean(), [each.mean() for each in others], MATTERS * times[1].mean())
+    gains, in_order = _gains(mode, measured.mean(), [each.mean() for each in others]), times[1].mean()
+    loss = 0.0
+    if (readers := people & ~replay.visits["completion"]).any():
+        waits = [each.wait[readers].mean() for each in timelines]
+        loss = unseen_loss(replay, readers, _gains(mode, waits[0], waits[1:]).mean())
+    verdict = _verdict(gains, in_order, MATTERS * in_order, loss * in_order)
     clients = np.empty(len(measured), object)
     clients[jobs[jobs >= 0]] = replay.visits["client"][jobs >= 0]
     return JobTimes(

@@ -11,7 +11,7 @@ import numpy as np
 
 from outlen.evaluation.metrics import Flags, Floats, Ints
 from outlen.scheduling.chains import CONVERSATION_LINK_S, JOB_FROM_LINK, LINK_S, Link, Role
-from outlen.scheduling.policy import ARRIVAL_ORDER, SERVE_DEFAULTS, Priority
+from outlen.scheduling.policy import ARRIVAL_ORDER, LONGEST_PAUSE_S, SERVE_DEFAULTS, USUAL_PAUSE_S, Priority
 from outlen.simulation.queue.queueing import Timeline, run_queue
 from outlen.simulation.waits.backend import LoadTimes, SlotPool
 from outlen.simulation.waits.records import NOISE_S, Visits, members, numbered, unfinished
@@ -26,6 +26,7 @@ class Replay:
 
     visits: Visits
     queued: Floats  # the seconds that each really spent in queues
+    expected: Floats  # see `expected_seconds`
     follows: Ints  # see `followed_rows`
     jobs: Ints  # see `find_jobs`
     pools: Sequence[SlotPool]
@@ -36,18 +37,22 @@ class Replay:
         arrived, loading = self.visits["arrived"], self.loads.seen if self.loads else 0
         return Timeline(arrived, self.queued + loading, arrived + self.visits["latency"])
 
-    def run(self, expected: Floats | None, *, seed: int = 0, priorities: bool = True) -> Timeline:
-        """Replay in arrival order, or given the seconds `expected` of each request, under `serve`'s defaults.
+    def run(self, ranks: Floats | None, *, seed: int = 0, priorities: bool = True) -> Timeline:
+        """Replay in arrival order, or with the seconds that each request `ranks` by, under `serve`'s defaults.
 
         A `seed` other than 0 varies the clients' pauses and the jobs' starts, to show how much of the result is chance.
         """
         visits, pools = self.visits, self.pools
         service, loading = visits["latency"] - self.queued, np.zeros(len(visits))
         if self.loads:
-            loading = self.loads.in_order if expected is None else self.loads.seen
+            loading = self.loads.in_order if ranks is None else self.loads.seen
             service = service - self.loads.seen + loading
             pools = [replace(pools[0], slots=np.ones_like(pools[0].slots))]  # further loads can make a new queue
-        work = np.where(unfinished(visits), np.fmax(service, visits["expected"]), service)
+        # A request that was cut short would have gone on, had its turn come sooner.
+        work = np.where(
+            unfinished(visits) | (visits["status"] == "cancelled"), np.fmax(service, self.expected), service
+        )
+        service = np.where(unfinished(visits), service, work)
         (stretch, shift), patience = self._chance(seed), self._patience()
         arrived, wait = visits["arrived"].copy(), self.queued.copy()
         for pool in pools:
@@ -59,15 +64,14 @@ class Replay:
                 came, _, went = moments - stalled
                 before = _positions(self.follows[rows], rows)
                 after = np.where(before < 0, came + shift[rows], np.maximum(came - went[before], 0) * stretch[rows])
-                ranked = expected is not None
                 arrivals, waits, _ = run_queue(
                     after,
                     work[rows],
-                    np.zeros(len(rows)) if expected is None else expected[rows],
+                    (work if ranks is None else ranks)[rows],
                     slots,
-                    ARRIVAL_ORDER if expected is None else SERVE_DEFAULTS,
-                    links=_links(visits[["served_as", "completion"]][rows], before, after) if ranked else None,
-                    priorities=_priorities(visits["priority"][rows]) if ranked and priorities else None,
+                    ARRIVAL_ORDER if ranks is None else SERVE_DEFAULTS,
+                    links=None if ranks is None else _links(visits[["served_as", "completion"]][rows], before, after),
+                    priorities=_priorities(visits["priority"][rows]) if priorities else None,
                     follows=before,
                     patience=patience[rows],
                 )
@@ -150,13 +154,28 @@ def find_jobs(visits: Visits, follows: Ints) -> Ints:
     return jobs
 
 
-def job_times(timeline: Timeline, jobs: Ints) -> Floats:
-    """Each job's seconds from its first request to its last answer."""
+def job_spans(timeline: Timeline, jobs: Ints) -> tuple[Floats, Floats]:
+    """When each job's first request arrives, and when its last answer ends."""
     rows, count = jobs >= 0, jobs.max() + 1
     first, last = np.full(count, np.inf), np.full(count, -np.inf)
     np.minimum.at(first, jobs[rows], timeline.arrived[rows])
     np.maximum.at(last, jobs[rows], timeline.ended[rows])
-    return last - first
+    return first, last
+
+
+def unseen_loss(replay: Replay, people: Flags, spared_s: float) -> float:
+    """The share by which jobs take longer if people, who are each spared so many seconds, ask that much more often.
+
+    A replay cannot show this, since it has only the requests that were really sent.
+    """
+    measured, jobs = replay.measured(), replay.jobs
+    turns = people & (replay.follows >= 0)
+    pauses = measured.arrived[turns] - measured.ended[replay.follows[turns]]
+    pause_s = np.minimum(pauses, LONGEST_PAUSE_S).mean() if turns.any() else USUAL_PAUSE_S
+    first, last = (np.searchsorted(np.sort(moments), measured.arrived) for moments in job_spans(measured, jobs))
+    beside_jobs_s, own_s = measured.service[(jobs < 0) & (first > last)].sum(), measured.service[jobs >= 0].sum()
+    more_often = spared_s / max(pause_s + replay.visits["latency"][people].mean(), NOISE_S)
+    return float(more_often * beside_jobs_s / max(own_s, NOISE_S))
 
 
 def gave_up(visits: Visits, wait: Floats) -> Flags:

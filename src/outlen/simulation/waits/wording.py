@@ -5,11 +5,25 @@ from dataclasses import replace
 
 from outlen.common.display import Table, number, plural
 from outlen.simulation.waits.observed import FEW
-from outlen.simulation.waits.records import Accuracy, JobTimes, LongWait, WaitComparison, WaitGroup, Waits
+from outlen.simulation.waits.records import Accuracy, LongWait, WaitComparison, WaitGroup, Waits
 
 DAYS_SHOWN = 14
 _NAME_CHARS = 40
 _MODES = {"serve": "through `outlen serve`", "shadow": "through `outlen serve --shadow`", "recorded": "as recorded"}
+_ON_PEOPLE = {
+    "helps": "People {would}wait less with outlen.",
+    "nothing": "People {would}wait about as long with outlen as without it.",
+    "harms": "People {would}wait longer with outlen.",
+    "cannot_tell": "outlen cannot tell whether people {would}wait less with it.",
+    "too_few": f"Too few requests came from people to judge, which takes {FEW}.",
+}
+_ON_JOBS = {
+    "helps": "Jobs {would}take less time with outlen.",
+    "nothing": "Jobs {would}take about as long.",
+    "harms": "Jobs {would}take longer with outlen.",
+    "cannot_tell": "outlen cannot tell whether jobs {would}take longer.",
+    "too_few": "Too few requests came from jobs to judge.",
+}
 _LEFT_OUT = {
     "replayed": "replayed from a file of prompts, so nobody waited",
     "untimed": "without `time` or `latency_ms`",
@@ -39,7 +53,7 @@ def name(text: str) -> str:
     return "".join(char if char.isprintable() and char != "`" else "?" for char in text)
 
 
-def change(group: WaitGroup) -> str:
+def _change(group: WaitGroup) -> str:
     """How outlen changes a group's mean wait, as a percentage."""
     before, after = group.arrival_order.mean_s, group.outlen.mean_s
     if before < 0.005:
@@ -93,24 +107,18 @@ def verdict(result: WaitComparison) -> list[str]:
 
 def _leads(result: WaitComparison) -> list[str]:
     """The verdict on people with its figures and its cause, and then that on jobs."""
-    on, people = result.mode == "serve", result.people
-    lines = [
-        {
-            "helps": "People wait less with outlen." if on else "People would wait less with outlen.",
-            "nothing": f"People {'wait' if on else 'would wait'} about as long with outlen as without it.",
-            "harms": "People wait longer with outlen." if on else "People would wait longer with outlen.",
-            "cannot_tell": f"outlen cannot tell whether people {'wait' if on else 'would wait'} less with it.",
-            "too_few": f"Too few requests came from people to judge, which takes {FEW}.",
-        }[result.verdict]
-    ]
+    would, people, jobs = "" if result.mode == "serve" else "would ", result.people, result.jobs
+    lines = [_ON_PEOPLE[result.verdict].format(would=would)]
     if people:
         lines.append(f"Over {plural(people.requests, 'request')}, their mean wait was {_both(result, people)}.")
     if result.verdict == "cannot_tell":
         lines[-1] += " Chance alone could make such a difference."
     if result.cause:
         lines.append(_cause(result))
-    if result.jobs:
-        lines.append(_jobs(result, result.jobs))
+    if jobs:
+        count = jobs.all.requests
+        whose = "The one job's total time" if count == 1 else f"The mean total time of {count:,} jobs"
+        lines.append(f"{_ON_JOBS[jobs.verdict].format(would=would)} {whose} was {_both(result, jobs.all)}.")
         if result.verdict == "too_few":  # a burst from one client is a job, whose total time no order changes
             lines.append(f"Over all requests, the mean wait was {_both(result, result.all)}.")
     return lines
@@ -118,24 +126,13 @@ def _leads(result: WaitComparison) -> list[str]:
 
 def _both(result: WaitComparison, group: WaitGroup) -> str:
     """A group's measured mean, and its estimate in the other order."""
-    ours, theirs = duration(group.outlen.mean_s), duration(group.arrival_order.mean_s)
-    if result.mode == "serve":
-        return f"{ours}, and in arrival order it would have been about {theirs}"
-    return f"{theirs}, and with outlen it would have been about {ours}"
+    measured, estimated = map(duration, _measured_first(result, group.outlen.mean_s, group.arrival_order.mean_s))
+    other = "in arrival order" if result.mode == "serve" else "with outlen"
+    return f"{measured}, and {other} it would have been about {estimated}"
 
 
-def _jobs(result: WaitComparison, jobs: JobTimes) -> str:
-    take = "take" if result.mode == "serve" else "would take"
-    opening = {
-        "helps": f"Jobs {take} less time with outlen.",
-        "nothing": f"Jobs {take} about as long.",
-        "harms": f"Jobs {take} longer with outlen.",
-        "cannot_tell": f"outlen cannot tell whether jobs {take} longer.",
-        "too_few": "Too few requests came from jobs to judge.",
-    }[jobs.verdict]
-    count = jobs.all.requests
-    whose = "The one job's total time" if count == 1 else f"The mean total time of {count:,} jobs"
-    return f"{opening} {whose} was {_both(result, jobs.all)}."
+def _measured_first(result: WaitComparison, outlen_s: float, arrival_order_s: float) -> tuple[float, float]:
+    return (outlen_s, arrival_order_s) if result.mode == "serve" else (arrival_order_s, outlen_s)
 
 
 def _cause(result: WaitComparison) -> str:
@@ -207,12 +204,6 @@ def _other(result: WaitComparison) -> str:
     return "arrival order" if result.mode == "serve" else "with outlen"
 
 
-def _measured_first(result: WaitComparison, outlen_s: float, arrival_order_s: float) -> list[str]:
-    if result.mode == "serve":
-        return [_seconds(outlen_s), _seconds(arrival_order_s)]
-    return [_seconds(arrival_order_s), _seconds(outlen_s)]
-
-
 def _seconds(value: float) -> str:
     return number(value, "s" if value >= 1 else ".2f")
 
@@ -222,7 +213,9 @@ def _table(result: WaitComparison, title: str, groups: Sequence[WaitGroup], coun
     for group in groups:
         means = _measured_first(result, group.outlen.mean_s, group.arrival_order.mean_s)
         tails = _measured_first(result, group.outlen.p95_s, group.arrival_order.p95_s)
-        rows.append([name(group.name), f"{group.requests:,}", *means, change(group), *tails])
+        rows.append(
+            [name(group.name), f"{group.requests:,}", *map(_seconds, means), _change(group), *map(_seconds, tails)]
+        )
     header = ["", counted, "mean", f"{_other(result)}*", "change", "P95", f"{_other(result)}*"]
     return Table(f"{title} (*estimated)", header, rows)
 
@@ -241,7 +234,7 @@ def _worst(result: WaitComparison, narrow: bool) -> Table:
             f"{arrived(each)} {whose(each)}".strip(),
             number(each.output_tokens, ",.0f") if each.status == "ok" else each.status,
             number(each.predicted_tokens, ",.0f"),
-            *_measured_first(result, each.outlen_s, each.arrival_order_s),
+            *map(_seconds, _measured_first(result, each.outlen_s, each.arrival_order_s)),
         ]
         for each in result.worst
     ]
@@ -296,10 +289,7 @@ def limits(result: WaitComparison) -> list[str]:
     if backend.misfit_share > 0.1:
         lines.append("How many requests the backend served at once kept changing, so the estimate is rough.")
     if result.gave_up:
-        lines.append(
-            f"{plural(result.gave_up, 'request')} gave up in the queue. Such waits count, but not the work that "
-            "another order might have done for them."
-        )
+        lines.append(f"{plural(result.gave_up, 'request')} gave up in the queue, so their lengths are predicted ones.")
     return lines
 
 
