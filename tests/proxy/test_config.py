@@ -142,7 +142,7 @@ def test_edits_under_traffic_lose_nothing_and_a_bad_one_changes_nothing(tmp_path
     with Backend() as backend:
         text = f'backend = "{backend.url}"\nrecord = "t.jsonl"\n[clients.batch]\nkey = "{KEY}"\npriority = "low"\n'
         file.write_text(text)
-        with Running("serve", "--config", file, traces=traces) as proxy:
+        with Running("serve", "--config", file, traces=traces, constants={"proxy.config.POLL_S": 0.1}) as proxy:
 
             def traffic():
                 while not stop.wait(0.02):

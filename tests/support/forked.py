@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 
+import pytest
+
 _FORKING = multiprocessing.get_context("forkserver")
 _FORKING.set_forkserver_preload(["pytest", "outlen.cli", "outlen.proxy.server", "filelock", "pydantic.type_adapter"])
 
@@ -12,8 +14,10 @@ _FORKING.set_forkserver_preload(["pytest", "outlen.cli", "outlen.proxy.server", 
 class Forked:
     """Behaves like `subprocess.Popen`, with the output going to two files."""
 
-    def __init__(self, args, stdout, stderr):
-        self._process = _FORKING.Process(target=_run, args=(args, dict(os.environ), stdout.name, stderr.name))
+    def __init__(self, args, stdout, stderr, constants):
+        self._process = _FORKING.Process(
+            target=_run, args=(args, dict(os.environ), stdout.name, stderr.name, constants)
+        )
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
 
@@ -28,9 +32,11 @@ class Forked:
         os.kill(self.pid, number)
 
 
-def _run(args, environment, stdout, stderr):
+def _run(args, environment, stdout, stderr, constants):
     from outlen.cli import main
 
+    for name, value in constants.items():
+        pytest.MonkeyPatch().setattr(f"outlen.{name}", value)
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)

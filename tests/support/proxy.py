@@ -77,10 +77,11 @@ class Pending:
 class Running:
     """`outlen ...` in a process of its own, on a port of the system's choosing.
 
-    With `env` or `python`, a new interpreter runs it, which takes ten times as long to start.
+    With `env` or `python`, a new interpreter runs it, which takes ten times as long to start. Without them,
+    `constants` can shorten a wait, as in {"proxy.config.POLL_S": 0.05}.
     """
 
-    def __init__(self, *args, traces=None, listen="127.0.0.1:0", env=None, python=None):
+    def __init__(self, *args, traces=None, listen="127.0.0.1:0", env=None, python=None, constants=None):
         self.file = traces
         self._out, self._log = tempfile.NamedTemporaryFile(), tempfile.NamedTemporaryFile()  # noqa: SIM115
         args = [*map(str, args), "--listen", listen, "--json"]
@@ -88,7 +89,7 @@ class Running:
             command = [python or sys.executable, "-m", "outlen", *args]
             self.process = subprocess.Popen(command, stdout=self._out, stderr=self._log, env=env)
         else:
-            self.process = Forked(args, self._out, self._log)
+            self.process = Forked(args, self._out, self._log, constants or {})
 
     def __enter__(self):
         def listening():
@@ -314,3 +315,6 @@ def assert_nothing_recorded(proxy, backend):
 
 
 THREE_SLOTS = {"/v1/models": {"data": [{"id": "m", "owned_by": "llamacpp"}]}, "/props": {"total_slots": 3}}
+
+
+QUICK_PROBES = {"proxy.backends.replicas.PROBE_EVERY_S": 0.3, "proxy.backends.replicas.PROBE_TIMEOUT_S": 1}

@@ -56,7 +56,17 @@ def test_it_follows_an_alias(cli, tmp_path):
     assert cli("zoo", "promote", "toy:1", "live", "--zoo", zoo).code == 0
     with (
         Backend() as backend,
-        Running("serve", "--backend", backend.url, "--model", "toy@live", "--zoo", zoo, "--no-adapt") as proxy,
+        Running(
+            "serve",
+            "--backend",
+            backend.url,
+            "--model",
+            "toy@live",
+            "--zoo",
+            zoo,
+            "--no-adapt",
+            constants={"proxy.queue.predicting.FOLLOW_EVERY_S": 0.1},
+        ) as proxy,
     ):
         for version, total in ((1, 5), (2, 15)):
             until(lambda version=version: proxy.metric("outlen_model_info", version=str(version)))

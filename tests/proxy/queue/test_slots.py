@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from support.proxy import THREE_SLOTS, Backend, Running, chat, ollama_line, until
+from support.proxy import QUICK_PROBES, THREE_SLOTS, Backend, Running, chat, ollama_line, until
 
 SHORT, LONG = "s", "l" * 200
 
@@ -23,7 +23,7 @@ def test_slots_are_the_backends_own(toy):
 def test_slots_are_found_later_when_the_backend_is_silent_at_the_start(toy):
     with Backend(pages=THREE_SLOTS) as backend:
         backend.hung = True
-        with Running("serve", "--backend", backend.url, "--model", toy) as proxy:
+        with Running("serve", "--backend", backend.url, "--model", toy, constants=QUICK_PROBES) as proxy:
             assert proxy.metric("outlen_slots_limit") == 1
             backend.hung = False
             until(lambda: proxy.metric("outlen_slots_limit") == 3, "the backend's three slots")
@@ -57,7 +57,10 @@ def test_llama_swaps_notices_are_no_output_and_a_trial_that_it_refuses_waits_aga
 def test_an_answer_that_stalls_gives_up_its_slot(toy, tmp_path):
     file = tmp_path / "traces.jsonl"
     options = ("--model", toy, "--slots", 1, "--stall-timeout", 0.2, "--record", file)
-    with Backend() as backend, Running("serve", "--backend", backend.url, *options, traces=file) as proxy:
+    with (
+        Backend() as backend,
+        Running("serve", "--backend", backend.url, *options, traces=file, constants=QUICK_PROBES) as proxy,
+    ):
         stalled, seen = proxy.send("/api/chat", chat("stalls")), backend.next()
         waiting = proxy.enqueue("/api/chat", chat(SHORT))
         seen.start().write(ollama_line("a"))
