@@ -64,6 +64,12 @@ def test_help_lists_every_command_in_the_order_of_use(cli):
     assert listed[0] == "collect-traces" and "--learn" in text and "..." not in text.partition("\n")[2]
 
 
+@pytest.mark.parametrize("group", ["zoo", "bench"])
+def test_a_groups_help_cuts_no_summary_short(cli, group):
+    listed = cli(group, "--help").out.partition("Commands:")[2]
+    assert listed and "..." not in listed
+
+
 def test_help_loads_nothing_heavy():
     code = "import sys, outlen.cli; print(*{'numpy', 'onnxruntime', 'aiohttp', 'jinja2', 'pandas'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

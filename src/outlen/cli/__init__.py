@@ -22,19 +22,20 @@ TOPICS = {
 }
 
 
-class _ByTopic(TyperGroup):
+class _Group(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        """List the commands by topic, in the order of use, each with its whole first sentence."""
+        """List the commands, each with its whole first sentence. The top ones go by topic, in the order of use."""
         left = {name: command for name, command in self.commands.items() if not command.hidden}
         width = max(map(len, left))
-        for topic, names in {**TOPICS, "More": sorted(left)}.items():
+        topics = {"Commands": list(left)} if ctx.parent else {**TOPICS, "More": sorted(left)}
+        for topic, names in topics.items():
             rows = [(name.ljust(width), left.pop(name).get_short_help_str(200)) for name in names if name in left]
             with formatter.section(topic):
                 formatter.write_dl(rows)
 
 
 app = typer.Typer(
-    cls=_ByTopic,
+    cls=_Group,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # they can show local variables, which hold prompts
@@ -51,10 +52,12 @@ def _add(group: typer.Typer, *commands: Command) -> None:
 
 _add(app, collect.collect_traces, traces.import_, train.train, release.publish, train.refresh, train.ui)
 _add(app, serve.serve, simulate.waits, predict.predict, predict.features, evaluate.evaluate, simulate.simulate)
-_zoo = typer.Typer(no_args_is_help=True, help="List, rank, fetch, check and release published models.")
+_zoo = typer.Typer(cls=_Group, no_args_is_help=True, help="List, rank, fetch, check and release published models.")
 _add(_zoo, zoo.list_, evaluate.rank, zoo.show, zoo.pull, release.promote, release.rollback, zoo.history)
 _add(_zoo, zoo.verify, zoo.export, release.reindex, release.remove, release.remove_hashes)
-_bench = typer.Typer(no_args_is_help=True, help="Measure outlen's own speed, or how an LLM server does under load.")
+_bench = typer.Typer(
+    cls=_Group, no_args_is_help=True, help="Measure outlen's own speed, or an LLM server's under load."
+)
 _add(_bench, timings.predict, timings.features, bench.load, bench.sweep)
 app.add_typer(traces.group, name="traces")
 app.add_typer(_zoo, name="zoo")

@@ -4,6 +4,7 @@ import os
 import shlex
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -81,7 +82,7 @@ def _list_tables(rows: list[survey.Listed]) -> Iterator[Table]:
     if purposes := [(row.model.partition(":")[0], card.purpose(row.description)) for row in newest if row.description]:
         yield Table("What each is for", ("", ""), purposes, labels=2)
     if benchmarks := card.benchmark_table([(row.model, row.benchmarks) for row in rows]):
-        yield benchmarks
+        yield replace(benchmarks, title=f"{benchmarks.title} (the TAU above is on each model's own traces)")
 
 
 def history(
