@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 from scipy.optimize import lsq_linear
-from sklearn.linear_model import Ridge
+from scipy.sparse.linalg import LinearOperator, cg
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from outlen.model.graph.reader import Words
@@ -25,9 +25,10 @@ _TRUST, _TRUST_VARIANCE = 0.8, 0.1  # the prior on the share of a base's score t
 # no better on like traffic, and worse once the traffic drifts.
 _CORRECTION = 0.25
 _LEAST_SPREAD = 0.15  # or standardising would blow up a nearly constant column
-_TOLERANCE = 5e-4  # of the solver; a tighter one changes no tau
-# A column's sum of squares is capped, since a larger one slows the solver severalfold. The cap grows with the examples,
-# or words would take over what counts and cues explain, and those alone carry over to new wordings.
+_TOLERANCE = 5e-3  # of the solver; a tighter one changes no tau
+_MOST_STEPS = 200
+# A cap on a column's sum of squares, which tightens its prior. The cap grows with the examples, or words would take
+# over what counts and cues explain, and those alone carry over to new wordings.
 _MOST_ENERGY, _ENERGY_EACH = (100, 2000), 0.05
 _MOST_ENTRIES = 60_000_000  # in the matrix of one fit, at 8 bytes each; beyond that it is fitted on a sample
 _THREADS = ThreadpoolController()
@@ -90,6 +91,17 @@ class _Weights:
 
 
 @dataclass(frozen=True)
+class _Design:
+    """A regression's matrix. Ridge has one penalty, so each column is multiplied by its prior's standard deviation."""
+
+    terms: sparse.csr_array  # each text's terms, and then the nuisance columns
+    columns: Floats  # each text's word-vector directions, and then the dense columns
+    term_ends: Ints  # where each text's part of those two ends
+    column_ends: Ints
+    deviations: Floats  # the factor on each dense column
+
+
+@dataclass(frozen=True)
 class _OutOfFold:
     """What each example gets from a fit that left its fold out."""
 
@@ -140,7 +152,7 @@ class _Regression:
         self.inputs = inputs
         self.examples = examples
         self.target = target
-        self.nuisance = nuisance
+        self.nuisance = sparse.csr_array((len(target), 0)) if nuisance is None else nuisance
         self.has_base = base is not None
         self.base_score = np.zeros(len(target)) if base is None else base
         self.base_weights = np.zeros(inputs.shape.shape[1]) if base_weights is None else base_weights
@@ -152,20 +164,20 @@ class _Regression:
         """The weights that fit these examples, for each strength."""
         weight = self.examples.weight * rows
         fitted = _sample(self.inputs, self.dense.shape[1], weight)
-        matrix, ends, deviations = self._design_matrix(fitted, weight[fitted])
+        design = self._design(fitted, weight[fitted])
         target = (self.residual[fitted] * np.sqrt(weight[fitted])).astype(np.float32)
         found = []
         # BLAS adds in another order with more threads, and training must be repeatable.
         with _THREADS.limit(limits=1):
             for strength in strengths:
-                ridge = Ridge(1 / strength, fit_intercept=False, copy_X=False, solver="lsqr", tol=_TOLERANCE)
-                solution = ridge.fit(matrix, target).coef_
-                *words, dense, _ = np.split(solution, ends)
+                on_terms, on_columns = _ridge(design.terms, design.columns, target, 1 / strength)
+                *directions, dense = np.split(on_columns, design.column_ends)
                 if self.inputs.rising:
-                    errors = (target - matrix @ solution) * np.sqrt(weight[fitted])
-                    dense = self._bounded(dense, deviations, fitted, weight[fitted], errors, strength)
-                words = [w * one.prior**0.5 for one, w in zip(self.inputs.words, words, strict=True)]
-                found.append(_Weights(words, dense * deviations))
+                    errors = (target - design.terms @ on_terms - design.columns @ on_columns) * np.sqrt(weight[fitted])
+                    dense = self._bounded(dense, design.deviations, fitted, weight[fitted], errors, strength)
+                parts = zip(self.inputs.words, np.split(on_terms, design.term_ends), directions, strict=False)
+                words = [np.concatenate(weights) * one.prior**0.5 for one, *weights in parts]
+                found.append(_Weights(words, dense * design.deviations))
         return found
 
     def _bounded(
@@ -191,26 +203,23 @@ class _Regression:
         step[:free] = lsq_linear(root.T, np.linalg.solve(root, slope[:free]), bounds, method="bvls").x
         return np.asarray(dense + step)
 
-    def _design_matrix(self, rows: Ints, weight: Floats) -> tuple[sparse.csr_array, Ints, Floats]:
-        """The weighted matrix, where each block of columns ends, and the factor on each dense column.
-
-        Ridge has one penalty for all columns, so each is multiplied by its prior's standard deviation.
-        """
+    def _design(self, rows: Ints, weight: Floats) -> _Design:
+        """The weighted matrix of these examples."""
         root = np.sqrt(weight)
         energy = np.einsum("r,rc->c", weight, self.dense[rows] ** 2)
         most = np.clip(_ENERGY_EACH * weight.sum(), *_MOST_ENERGY)
         deviations = np.sqrt(np.minimum(self.variance / USUAL_STRENGTH, most / (energy + 1e-9)))
-        blocks = [
-            _scale_rows(one.terms.matrix[one.terms.of_example[rows]], root * one.gate[rows] * one.prior**0.5)
-            for one in self.inputs.words
-        ]
-        blocks.append(_scale_rows(sparse.csr_array(self.dense[rows] * deviations.astype(np.float32)), root))
-        ends = np.cumsum([block.shape[1] for block in blocks])
-        if self.nuisance is not None:
-            nuisance = self.nuisance[rows]
-            free = np.minimum(_FREE, most / (nuisance.power(2).T @ weight + 1e-9))
-            blocks.append(_scale_rows((nuisance @ sparse.diags_array(free**0.5)).astype(np.float32), root))
-        return sparse.hstack(blocks, format="csr"), ends, deviations
+        terms, columns = [], []
+        for one in self.inputs.words:
+            texts, factors = one.terms.of_example[rows], (root * one.gate[rows] * one.prior**0.5).astype(np.float32)
+            terms.append(_scale_rows(one.terms.matrix[texts], factors))
+            columns.append(one.terms.directions[texts] * factors[:, None])
+        term_ends, column_ends = (np.cumsum([part.shape[1] for part in parts], dtype=int) for parts in (terms, columns))
+        columns.append((self.dense[rows] * deviations * root[:, None]).astype(np.float32))
+        nuisance = self.nuisance[rows]
+        free = np.minimum(_FREE, most / (nuisance.power(2).T @ weight + 1e-9))
+        terms.append(_scale_rows((nuisance @ sparse.diags_array(free**0.5)).astype(np.float32), root))
+        return _Design(sparse.hstack(terms, format="csr"), np.hstack(columns), term_ends, column_ends, deviations)
 
     def trust(self, weights: _Weights) -> float:
         """The weight on the base's score."""
@@ -227,6 +236,27 @@ class _Regression:
         score = views.sum(axis=1) + np.einsum("rc,c->r", self.dense[rows, :columns], weights.dense[:columns])
         # The base's column was centred, so a fold's own trust must not shift its scores as a whole.
         return views, score - self.trust(weights) * self.base_score.mean()
+
+
+def _ridge(terms: sparse.csr_array, columns: Floats, target: Floats, penalty: float) -> tuple[Floats, Floats]:
+    """The weights of a ridge regression on many sparse `terms` and a few hundred dense `columns`.
+
+    The columns overlap so much that an iterative solver would spend most of its steps on them. So they are solved
+    exactly, and conjugate gradients fit the terms to what the columns leave.
+    """
+    inverse = np.linalg.inv(columns.T @ columns + penalty * np.eye(columns.shape[1]))
+
+    def on_columns(values: Floats) -> Floats:
+        return np.asarray(inverse @ (values @ columns), np.float32)
+
+    def gradient(values: Floats) -> Floats:
+        return np.asarray(terms.T @ (values - columns @ on_columns(values)))
+
+    size = terms.shape[1]
+    normal = LinearOperator((size, size), lambda step: gradient(terms @ step) + penalty * step, dtype=np.float32)
+    diagonal = (penalty + np.bincount(terms.indices, terms.data**2, size)).astype(np.float32)
+    on_terms, _ = cg(normal, gradient(target), rtol=_TOLERANCE, maxiter=_MOST_STEPS, M=sparse.diags_array(1 / diagonal))
+    return on_terms, on_columns(target - terms @ on_terms)
 
 
 def _choose_strength(regression: _Regression, strengths: Sequence[float]) -> tuple[float, _OutOfFold]:

@@ -37,12 +37,14 @@ _BATCH = 2000
 class Terms:
     """A row is a distinct text. A column is a term, a word family or a word-vector direction, in one view.
 
-    Columns are scaled so that every weight has a prior variance of 1.
+    Columns are scaled so that every weight has a prior variance of 1. Every text has a value in each direction, so
+    those last columns are kept apart, in a dense array.
     """
 
     keys: NDArray[np.int64]
     views: int
     matrix: sparse.csr_array
+    directions: Floats
     members: sparse.csr_array  # [terms * views, columns]: which columns add up to a term's weight in a view
     shape: Floats  # [texts, len(SHAPE_NAMES)], or no columns for a list of names
     cues: Floats  # [texts, len(CUES)], likewise
@@ -50,7 +52,7 @@ class Terms:
 
     @property
     def entries(self) -> Ints:
-        """How many numbers each example's row holds."""
+        """How many numbers each example's row of `matrix` holds."""
         return np.asarray(np.diff(self.matrix.indptr)[self.of_example])
 
     def words(self, weights: Floats) -> Words:
@@ -61,7 +63,8 @@ class Terms:
         """[examples, views]: the word scores that these weights give."""
         texts, places = np.unique(self.of_example[examples], return_inverse=True)
         by_view = weights[:, None] * np.tile(np.eye(self.views), (len(weights) // self.views, 1))
-        return np.asarray(self.matrix[texts] @ by_view.astype(np.float32))[places]
+        on_terms, on_directions = np.split(by_view.astype(np.float32), [self.matrix.shape[1]])
+        return np.asarray(self.matrix[texts] @ on_terms + self.directions[texts] @ on_directions)[places]
 
 
 @functools.cache
@@ -127,8 +130,11 @@ def read_terms(
     deviations = np.sqrt(_variances(np.reshape(energy, (-1, views)), rarity[rarity > 0])).astype(np.float32)
     for block in (*blocks, members):
         block.data *= deviations[block.indices]
+    first = members.shape[1] - views * vectors.vectors.shape[1]  # of the directions' columns
+    directions = np.vstack([block[:, first:].toarray() for block in blocks])
+    blocks = [block[:, :first] for block in blocks]
     matrix = sparse.vstack(blocks, format="csr")
-    return Terms(keys, views, matrix, members, np.vstack(shapes), np.vstack(marks), of_example)
+    return Terms(keys, views, matrix, directions, members, np.vstack(shapes), np.vstack(marks), of_example)
 
 
 def _terms_by_family(
