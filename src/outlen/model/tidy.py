@@ -4,7 +4,7 @@ import functools
 import re
 import unicodedata
 
-# features/outlen.h has the same ranges, so that it can pass over most texts quickly.
+# features/outlen_tidy.h has the same ranges, so that it can pass over most texts quickly.
 _NO_BREAK = re.compile("[\u00a0\u2007\u202f]")
 _MARKS = "[\u0300-\u036f\u0653-\u0655\u1161-\u11c2\u3099\u309a]"
 _MARKED = re.compile(f".{_MARKS}+", re.DOTALL)
