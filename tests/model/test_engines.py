@@ -16,7 +16,7 @@ from outlen.model.engines import reference, weights
 from outlen.model.feature_sets import COUNTS, feed
 from outlen.model.verify import PROMPTS, requests, verify
 from outlen.protocols.requests.shape import Shape
-from outlen.training.fit.export import check_engines
+from outlen.training.files import check_engines
 from support.engines import SCALES, TERMS, native_files, native_version, on_onnx
 
 PIECES = [

@@ -15,7 +15,8 @@ from outlen.model.graph.reader import Words
 from outlen.model.graph.request import FEATURE_NAMES, INPUTS
 from outlen.model.graph.tokens import term_keys
 from outlen.model.verify import make_vectors
-from outlen.training.fit.export import onnx_file, read_ranker
+from outlen.training.files import onnx_file
+from outlen.training.fit.base import read_ranker
 from outlen.training.fit.trees import Forest
 from outlen.training.fit.variants import REQUEST, TEXT
 from outlen.zoo.manifest import Scales

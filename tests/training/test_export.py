@@ -12,7 +12,7 @@ from outlen.common.home import bundled
 from outlen.model.feature_sets import feed
 from outlen.model.graph.reader import MOST_TERMS, VIEWS, Words, quantised
 from outlen.protocols.requests.shape import Shape
-from outlen.training.fit import export
+from outlen.training.fit.base import read_ranker
 from outlen.training.fit.trees import Forest, TreeSettings, fit_classifier, fit_regressor
 from outlen.zoo.version import read_manifest
 from support import real
@@ -90,14 +90,14 @@ def test_trees_survive_export_even_on_their_thresholds():
 @pytest.mark.parametrize("variant", ["text", "lexical19"])
 def test_the_score_read_back_from_a_base_orders_as_the_base_does(variant):
     model, prompts = outlen.load("general", variant), [row["prompt"] + " why?" * n for n, row in enumerate(traffic(30))]
-    ranker = export.read_ranker((model.path / f"{variant}.onnx").read_bytes())
+    ranker = read_ranker((model.path / f"{variant}.onnx").read_bytes())
     expected = np.array([model.predict(prompt).expected_tokens for prompt in prompts])
     assert (np.diff(expected[np.argsort(ranker.score(ranker.features(prompts)))]) > -1e-2).all()
 
 
 def test_the_largest_word_table_fits_in_2_mb():
     general = (outlen.load("general").path / "text.onnx").read_bytes()
-    words = export.read_ranker(general).words["utf8"]
+    words = read_ranker(general).words["utf8"]
     rng = np.random.default_rng(0)
     keys = np.unique(rng.choice(words.keys, 2 * MOST_TERMS) + np.arange(2 * MOST_TERMS))
     kept = quantised(Words(keys, rng.normal(size=(len(keys), len(VIEWS))).astype(np.float32)))[0]

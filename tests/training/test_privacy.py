@@ -9,7 +9,7 @@ import outlen
 from outlen.model.graph.tokens import term_keys
 from outlen.sklearn import LengthRegressor
 from outlen.traces.record import prompt_key
-from outlen.training.fit.export import read_ranker
+from outlen.training.fit.base import read_ranker
 from outlen.zoo.hashes import hashed
 from support.training import traffic
 

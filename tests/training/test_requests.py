@@ -9,8 +9,7 @@ from msgspec.structs import replace
 from outlen.evaluation.metrics import kendall_tau
 from outlen.protocols.requests.shape import Shape
 from outlen.traces.record import Trace, from_dict
-from outlen.training.fit.base import open_base
-from outlen.training.fit.export import read_ranker
+from outlen.training.fit.base import open_base, read_ranker
 from outlen.training.fit.variants import REQUEST, Corpus
 from outlen.training.recipes.augmentation import KINDS, augment
 from outlen.training.settings import TrainOptions

@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from outlen.common.classes import LABELS, THRESHOLDS, Thresholds
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.intp]
+Floats = NDArray[np.floating[Any]]
+Ints = NDArray[np.integer[Any]]
 Flags = NDArray[np.bool_]
 Interval = tuple[float, float]
 Keys = Sequence[Hashable] | NDArray[Any]

@@ -17,6 +17,7 @@ from skl2onnx.common.data_types import FloatTensorType
 from sklearn.base import clone, is_classifier, is_regressor
 
 from outlen.errors import OutlenError, UsageError
+from outlen.evaluation.metrics import Floats, Ints
 from outlen.model import lexical
 from outlen.model.graph.builder import OPSETS, Graph
 from outlen.model.graph.parameters import Heads
@@ -25,7 +26,6 @@ from outlen.model.verify import TOLERANCE
 from outlen.traces.grouping import Census
 from outlen.traces.record import Trace, prompt_key
 from outlen.training import files
-from outlen.training.arrays import Floats, Ints
 from outlen.training.data import cautions
 from outlen.training.data.cleaning import clip_runaways, outdated_replays, usable_rows
 from outlen.training.data.split import folds, split_rows
@@ -86,9 +86,9 @@ def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOption
     outdated = outdated_replays(usable, np.ones(len(usable), bool))
     rows = list(compress(usable, ~outdated))
     census = Census(rows)
-    family, sufficiency = np.array(census.families(), np.intp), census.sufficiency()
-    cautions.refuse_if_too_few(sufficiency, len(traces) - len(usable))
-    every_row = np.ones(len(rows), bool)
+    warnings = cautions.check_traces(rows, census.sufficiency(), len(traces) - len(usable), settings.whole_thresholds)
+    warnings += cautions.about_replays(outdated, [_VARIANT])
+    family, every_row = np.array(census.families(), np.intp), np.ones(len(rows), bool)
     split = split_rows(rows, family, every_row, every_row, settings)
     training, testing = split.where(~split.held), split.where(split.held)
     learner, heads = _calibrated(estimator, training, family[~split.held], settings)
@@ -100,12 +100,10 @@ def fit_converted(estimator: Any, traces: Sequence[Trace], settings: TrainOption
     hashes = Hashes(pack_hashes(hashed(prompt_key(trace.prompt) for trace in training)))
     contents = {variant.file: _export(learner, heads, manifest, name)}
     model = Model.from_files(manifest, contents)
-    warnings = _check(model, learner, heads, [trace.prompt for trace in (*testing, *training)[:1000]], name)
+    warnings += _check(model, learner, heads, [trace.prompt for trace in (*testing, *training)[:1000]], name)
     contents = files.with_vectors(manifest, contents)
 
     metrics = {}
-    warnings += cautions.about_traces(rows, sufficiency, manifest.thresholds)
-    warnings += cautions.about_replays(outdated, [_VARIANT])
     if testing:
         metrics = {_VARIANT: model_scores(model, testing, family[split.held], manifest.thresholds)}
         metrics |= baseline_scores(split, manifest.thresholds)

@@ -1,35 +1,38 @@
-"""The contents of a version's files."""
+"""Writing the contents of a version's files, and checking that they predict what was fitted."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
-from outlen.common.classes import LABELS
-from outlen.model import lexical
-from outlen.model.feature_sets import COUNTS
-from outlen.model.graph.parameters import Heads, flatten
+from outlen.common.classes import LABELS, Thresholds
+from outlen.errors import OutlenError
+from outlen.model import feature_sets, lexical
+from outlen.model.engines import reference
+from outlen.model.engines.runtimes import OnnxEngine, native_engine, onnx_session
+from outlen.model.engines.weights import decode
+from outlen.model.feature_sets import COUNTS, Readable
+from outlen.model.graph.builder import Graph
+from outlen.model.graph.parameters import Heads, Parameters, flatten
 from outlen.model.model import Model
-from outlen.model.verify import PROMPTS, make_vectors
+from outlen.model.prediction import OUTPUTS, Prediction
+from outlen.model.verify import PROMPTS, TOLERANCE, make_vectors
 from outlen.protocols.requests.shape import Shape
-from outlen.training.fit.export import check_engines, check_onnx_file, onnx_file
-from outlen.training.fit.fitting import Fit
-from outlen.training.fit.variants import REQUEST
+from outlen.training.fit.fitting import Fit, Fitted
+from outlen.training.fit.variants import REQUEST, FeatureSet
 from outlen.training.settings import UNNAMED
 from outlen.zoo.manifest import Manifest, Variant
 from outlen.zoo.version import VECTORS
 
 _MOST_CHECKED = 1000
+_ENGINE_TOLERANCE = 1e-4
+_ROUNDING = 2e-5  # a feature this near a threshold may fall on either side, by the order of a float32 sum
 
 
 def calibrated_variant(spec: Variant, heads: Heads) -> Variant:
     """A variant's entry in the manifest, with what calibration found."""
     return replace(spec, label_weights=tuple(heads.label_weights.tolist()), odds_power=heads.odds_power)
-
-
-def variants_of(fit: Fit) -> dict[str, Variant]:
-    """The manifest's `variants`."""
-    return {name: calibrated_variant(one.ranker.feature_set.spec, one.heads) for name, one in fit.variants.items()}
 
 
 def with_vectors(manifest: Manifest, files: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -68,3 +71,63 @@ def contents_of(fit: Fit, manifest: Manifest, held_out: Sequence[Shape]) -> dict
             check_engines(graph, weights, variant, manifest.thresholds, checked)
             contents[variant.weights] = weights
     return with_vectors(manifest, contents)
+
+
+def onnx_file(parameters: Parameters, feature_set: FeatureSet, metadata: Mapping[str, str]) -> bytes:
+    """A variant's ONNX file, from its inputs to the four outputs."""
+    g, spec = Graph(), feature_set.spec
+    parameters.add_to(g, feature_set.add_to(g, parameters.words))
+    ids = {"feature_set": spec.feature_set, "reader": feature_set.reader}
+    return g.finish(spec.inputs, spec.outputs, {**metadata, **ids})
+
+
+def check_onnx_file(fitted: Fitted, graph: bytes, requests: Sequence[Shape]) -> None:
+    """Refuse a file that does not give what XGBoost and the calibration give on these requests."""
+    ranker, name = fitted.ranker, fitted.ranker.feature_set.spec.file
+    session = onnx_session(graph, name)
+    runs = [session.run(OUTPUTS, ranker.feature_set.feed(shape)) for shape in requests]
+    labels, *actual = (np.concatenate(parts) for parts in zip(*runs, strict=True))
+
+    features = ranker.features(requests)
+    wanted = fitted.heads.apply(np.column_stack([ranker.score(features), fitted.classifier.predict(features)]))
+    votes = wanted[0] * fitted.heads.label_weights
+    pairs = [(votes[np.arange(len(requests)), labels], votes.max(axis=1)), *zip(actual, wanted, strict=True)]
+    for output, (got, expected) in zip(OUTPUTS, pairs, strict=True):
+        if not np.allclose(got, expected, rtol=TOLERANCE, atol=TOLERANCE):
+            gap = np.abs(got - expected).max()
+            raise OutlenError(
+                f"The exported {name} disagrees with XGBoost: {output} is off by up to {gap:.3g}. "
+                "No model was written. Install the tested versions of xgboost and onnxmltools, which are in outlen's "
+                "constraints.txt, and train again."
+            )
+
+
+def check_engines(
+    graph: bytes, weights: bytes, spec: Variant, thresholds: Thresholds, requests: Iterable[Readable]
+) -> None:
+    """Refuse a weights file that does not give what the ONNX file gives. With no C engine, NumPy stands in for it."""
+    portable, tables = OnnxEngine(graph, spec, thresholds, spec.file), decode(weights)
+    native = native_engine(weights, f"The weights file for {spec.file}")
+    for request in requests:
+        thinks = isinstance(request, Shape) and bool(request.wants_thinking)
+        if isinstance(request, Shape):  # these only adjust the result, and NumPy leaves that out
+            request = replace(request, min_tokens=None, ignore_eos=None, n_choices=None)
+        wanted = portable.predict(request, 1, 0, None, thinks)
+        got = native.predict(request, 1, 0, None, thinks) if native else None
+        if got and _agree(got, wanted, spec):
+            continue
+        slow, nearest = reference.predict(tables, feature_sets.feed(spec, request))
+        got = got or slow
+        if nearest > _ROUNDING and not _agree(got, wanted, spec):
+            raise OutlenError(
+                f"The engines disagree on {spec.file}: ONNX Runtime gives {wanted}, and its weights file gives {got}. "
+                "No model was written. This is a fault in outlen or in how it was compiled: install it again, and "
+                "report it if it stays."
+            )
+
+
+def _agree(got: Prediction, wanted: Prediction, spec: Variant) -> bool:
+    """Whether two predictions are nearly the same. Their labels may differ only in a tie."""
+    votes = dict(zip(LABELS, np.multiply(wanted.probabilities, spec.label_weights), strict=True))
+    a, b = ([votes[one.label], *one.probabilities, one.expected_tokens, one.p90_tokens] for one in (got, wanted))
+    return np.allclose(a, b, rtol=_ENGINE_TOLERANCE, atol=_ENGINE_TOLERANCE)

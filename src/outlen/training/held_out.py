@@ -9,12 +9,11 @@ import numpy as np
 import xgboost
 
 from outlen.common.classes import LABELS, Thresholds
-from outlen.evaluation.metrics import measure, tau_interval
+from outlen.evaluation.metrics import Floats, Ints, measure, tau_interval
 from outlen.evaluation.predictions import llms_of
 from outlen.model import lexical
 from outlen.model.model import Model
 from outlen.traces.record import Trace
-from outlen.training.arrays import Floats, Ints
 from outlen.training.data.split import Split
 from outlen.training.fit.heads import classes_of
 from outlen.zoo.hashes import find_overlap

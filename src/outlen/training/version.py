@@ -18,14 +18,13 @@ import outlen
 from outlen.common.display import plural
 from outlen.common.home import BUNDLED, DEFAULT_MODEL
 from outlen.common.times import now
-from outlen.evaluation.metrics import known_classes
+from outlen.evaluation.metrics import Flags, Ints, known_classes
 from outlen.model.model import Model
 from outlen.protocols.requests.llm_names import public_name
 from outlen.protocols.requests.tables import TABLES
 from outlen.traces.grouping import families, request_key
 from outlen.traces.record import Trace
 from outlen.training import files
-from outlen.training.arrays import Flags, Ints
 from outlen.training.data import cautions
 from outlen.training.data.cleaning import clip_runaways, outdated_replays, usable_rows
 from outlen.training.data.examples import Examples, arrange
@@ -87,10 +86,11 @@ def fit_version(
     named_base = open_base(settings)
     rows = usable_rows(traces, keep_order=settings.split == "time")
     measured = np.array([trace.count_source != ESTIMATED for trace in rows], bool)
-    warnings = _check_traces(list(compress(rows, measured)), len(traces) - len(rows), settings)
+    real, unusable = list(compress(rows, measured)), len(traces) - len(rows)
+    warnings = cautions.check_traces(real, sufficiency(real, settings.split), unusable, settings.whole_thresholds)
     notes = []
-    if len(rows) < len(traces):
-        notes.append(f"Left out {plural(len(traces) - len(rows), 'trace')} that failed or had no token count.")
+    if unusable:
+        notes.append(f"Left out {plural(unusable, 'trace')} that failed or had no token count.")
 
     family, stretch = np.array(families(rows), np.intp), stretches(rows, settings.split)
     block = family if stretch is None else stretch
@@ -124,13 +124,6 @@ def fit_version(
     return Trained(manifest, sealed, hashes, testing, fitted.trials, tuple(notes))
 
 
-def _check_traces(measured: Sequence[Trace], unusable: int, settings: TrainOptions) -> list[str]:
-    """Refuse traces that are too few to train on, and return any warnings about those that will do."""
-    amount = sufficiency(measured, settings.split)
-    cautions.refuse_if_too_few(amount, unusable)
-    return cautions.about_traces(measured, amount, settings.whole_thresholds)
-
-
 def _study_fingerprint(data: str, base: Base | None, settings: TrainOptions) -> str:
     """A hash of all that must be equal for two tuning trials' scores to be comparable."""
     base_identity = identity(base.found.manifest) if base else None
@@ -162,7 +155,10 @@ def _manifest_of(
     if base and fitted.keeps_base:
         credits += base.found.manifest.credits
     libraries = {"xgboost": xgboost.__version__} | {name: version(name) for name in _LIBRARIES}
-    manifest = new_manifest(split, fingerprint, settings, files.variants_of(fitted), fitted.default_variant, libraries)
+    variants = {
+        name: files.calibrated_variant(one.ranker.feature_set.spec, one.heads) for name, one in fitted.variants.items()
+    }
+    manifest = new_manifest(split, fingerprint, settings, variants, fitted.default_variant, libraries)
     return replace(manifest, scales=fitted.scales, training=training, credits=tuple(dict.fromkeys(credits)))
 
 

@@ -9,7 +9,7 @@ from outlen.traces.grouping import families
 from outlen.traces.record import Trace
 from outlen.training.data import split
 from outlen.training.data.examples import arrange
-from outlen.training.fit.export import read_ranker
+from outlen.training.fit.base import read_ranker
 from outlen.training.settings import TrainOptions
 from outlen.training.version import fit_version
 from support.training import traffic

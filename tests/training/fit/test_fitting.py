@@ -11,6 +11,7 @@ import outlen
 from outlen.evaluation.metrics import kendall_tau
 from outlen.traces.record import from_dict
 from outlen.training import run
+from outlen.training.data.examples import arrange
 from outlen.training.fit import fitting
 from outlen.training.fit.choice import Hyperparameters
 from outlen.training.fit.tuning import has_stalled, held_out_gain
@@ -86,8 +87,10 @@ def test_the_best_of_many_equal_trials_shows_no_gain_and_a_better_one_shows_its_
 
 
 def test_a_blend_scores_between_its_parts_and_regularisation_shrinks_the_words(monkeypatch):
-    validations, cross_validate = [], fitting.cross_validate
-    monkeypatch.setattr(fitting, "cross_validate", lambda *a: validations.append(cross_validate(*a)) or validations[-1])
+    validations, cross_validate = [], fitting.CrossValidation
+    monkeypatch.setattr(
+        fitting, "CrossValidation", lambda *a: validations.append(cross_validate(*a)) or validations[-1]
+    )
     fit(traffic(100), base="code:2")
     validation, requests = validations[0], validations[0].examples.requests
 
@@ -105,13 +108,11 @@ def test_a_blend_scores_between_its_parts_and_regularisation_shrinks_the_words(m
     )
 
 
-def test_the_request_variant_wins_a_near_tie():
-    def is_near_tie(manifest):
-        request, text = (max(manifest.training["cross_validation"][name].values()) for name in ("request", "text"))
-        return request < text < request + 0.01
-
-    manifests = (fit(crossed(200, seed)).manifest for seed in range(8))
-    assert next(filter(is_near_tie, manifests)).default_variant == "request"
+@pytest.mark.parametrize(("text", "default"), [(0.39, "request"), (0.405, "request"), (0.42, "text")])
+def test_the_request_variant_wins_a_near_tie(text, default):
+    traces = [from_dict(row) for row in traffic(200)]
+    examples = arrange(traces, np.arange(200), np.ones(200, bool), TrainOptions())
+    assert fitting._default_variant({"request": 0.4, "text": text, "lexical19": 0.1}, examples) == default
 
 
 def test_trees_learn_what_a_weighted_sum_cannot():

@@ -15,7 +15,11 @@ from outlen.zoo.manifest import Variant
 from outlen.zoo.version import REPAIR
 
 if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
     from outlen.model.engines._native import Engine
+
+_ROW_OF_OUTPUTS = struct.Struct("=q5f")
 
 
 def native_engine(weights: bytes, what: str) -> "Engine | None":
@@ -29,12 +33,6 @@ def native_engine(weights: bytes, what: str) -> "Engine | None":
         return Engine(weights, Prediction, LABELS, *zip(*texts, *SOURCES.values(), strict=True))
     except ValueError as error:
         raise OutlenError(f"{what} is refused: {error}. {REPAIR}") from error
-
-
-if TYPE_CHECKING:
-    from onnxruntime import InferenceSession
-
-_ROW_OF_OUTPUTS = struct.Struct("=q5f")
 
 
 def onnx_session(graph: bytes, what: str, *, fixed_shapes: bool = False) -> "InferenceSession":

@@ -8,27 +8,23 @@ from outlen.common.classes import LABELS, RARE_CLASS, THRESHOLDS, Thresholds
 from outlen.common.display import plural
 from outlen.errors import OutlenError
 from outlen.evaluation.comparison import TAU_GAIN, judge_gain
-from outlen.evaluation.metrics import known_classes
+from outlen.evaluation.metrics import Flags, Ints, known_classes
 from outlen.evaluation.verdict import beats_chance
 from outlen.traces.grouping import Sufficiency
 from outlen.traces.record import Trace
-from outlen.training.arrays import Flags, Ints
 from outlen.training.data.cleaning import clip_runaways
 from outlen.zoo.manifest import Scores
 
 
-def refuse_if_too_few(sufficiency: Sufficiency, unusable: int) -> None:
-    """Raise an OutlenError if there is too little to train on. `unusable` counts the traces that were left out."""
-    if not sufficiency.refusal:
-        return
-    message = sufficiency.refusal
-    if unusable:
-        message += f" {plural(unusable, 'request')} failed or had no token count, and cannot be used."
-    raise OutlenError(message)
+def check_traces(traces: Sequence[Trace], sufficiency: Sufficiency, unusable: int, thresholds: Thresholds) -> list[str]:
+    """Refuse traces that are too few to train on, and return any warnings about those that will do.
 
-
-def about_traces(traces: Sequence[Trace], sufficiency: Sufficiency, thresholds: Thresholds) -> list[str]:
-    """Warnings about unusual thresholds, too few traces, runaway answers, token caps and rare classes."""
+    `unusable` counts the traces that were left out.
+    """
+    if message := sufficiency.refusal:
+        if unusable:
+            message += f" {plural(unusable, 'request')} failed or had no token count, and cannot be used."
+        raise OutlenError(message)
     lengths = np.array([trace.output_tokens for trace in traces])
     found = []
     if thresholds != THRESHOLDS:

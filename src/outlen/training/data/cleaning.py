@@ -7,10 +7,10 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from outlen.evaluation.metrics import Flags
 from outlen.model import feature_sets
 from outlen.traces.grouping import Census
 from outlen.traces.record import Trace, prompt_key
-from outlen.training.arrays import Flags
 
 _LEAST_RUNAWAY = 4096  # tokens; an answer that was meant can be this long on any traffic
 _USUAL_QUANTILE, _TIMES_USUAL = 0.95, 8  # a log-normal tail seldom reaches this many times this quantile

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 
-from outlen.evaluation.metrics import kendall_tau
+from outlen.evaluation.metrics import Flags, Floats, Ints, kendall_tau
 from outlen.model import feature_sets
 from outlen.protocols.requests.llm_names import never_thinks
 from outlen.protocols.requests.shape import Shape
 from outlen.traces.grouping import request_key
 from outlen.traces.record import Trace
-from outlen.training.arrays import Flags, Floats, Ints
 from outlen.training.data.split import folds, numbered, source_folds
 from outlen.training.recipes.augmentation import AUGMENTED, augment
 from outlen.training.settings import TrainOptions

@@ -7,9 +7,9 @@ from itertools import compress
 import numpy as np
 
 from outlen.errors import OutlenError
+from outlen.evaluation.metrics import Flags, Ints
 from outlen.traces.grouping import MIN_FAMILIES, MIN_FINISHED, Census, Sufficiency, families, request_key
 from outlen.traces.record import Trace
-from outlen.training.arrays import Flags, Ints
 from outlen.training.settings import SplitPolicy, TrainOptions
 
 _FOLDS = 5

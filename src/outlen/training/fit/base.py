@@ -4,15 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx
+from onnx.numpy_helper import to_array
 
 from outlen.common.home import DEFAULT_MODEL
 from outlen.errors import OutlenError
+from outlen.evaluation.metrics import Flags, Ints
 from outlen.evaluation.predictions import overlap_notes
+from outlen.model.graph.reader import Words
+from outlen.model.graph.tokens import INPUT
 from outlen.traces.grouping import MIN_FAMILIES
 from outlen.traces.record import Trace
-from outlen.training.arrays import Flags, Ints
-from outlen.training.fit.export import read_ranker
-from outlen.training.fit.variants import REQUEST, TEXT, TRAINED, Ranker
+from outlen.training.fit.trees import Forest
+from outlen.training.fit.variants import READERS, REQUEST, TEXT, TRAINED, Ranker
 from outlen.training.settings import TrainOptions
 from outlen.zoo.hashes import find_overlap
 from outlen.zoo.resolve import Found, resolve
@@ -99,3 +103,26 @@ def _read(found: Found) -> Base:
             "train` that this one knows. Upgrade outlen, name another --base, or use --base none."
         )
     return Base(found, rankers)
+
+
+def read_ranker(graph: bytes) -> Ranker | None:
+    """The ranker inside an exported file, or None if this release would not compute its features the same way."""
+    model = onnx.load_from_string(graph)
+    constants = {tensor.name: to_array(tensor) for tensor in model.graph.initializer}
+    nodes = {node.name: node for node in model.graph.node}
+    metadata = {item.key: item.value for item in model.metadata_props}
+    feature_set = READERS.get((metadata.get("feature_set", ""), metadata.get("reader", "")))
+    if feature_set is None or "trees" not in nodes:
+        return None
+
+    def words(text: str) -> Words:
+        table = "word" if text == INPUT.name else text
+        keys = next(item.ints for item in nodes[f"{table}_rows"].attribute if item.name == "keys_int64s")
+        weights = constants[f"{table}_weights"][1:] * constants[f"{table}_steps"]
+        return Words(np.array(keys, np.int64)[: len(weights)], weights)
+
+    trees = Forest.of_node(nodes["trees"]).first_target()
+    tables = {text: words(text) for text in feature_set.no_words}
+    linear = constants["score_weights"][:, 0].astype(float)
+    linear = np.pad(linear, (0, len(feature_set.names) - len(linear)))  # an earlier reader lacks the last features
+    return Ranker(feature_set, tables, linear, (trees,) if trees else ())

@@ -1,23 +1,26 @@
 """The ways to build a score from the user's examples, picking one by cross-validation, and describing the winner."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from scipy import sparse
 from xgboost import Booster
 
 from outlen.evaluation.comparison import judge_gain
+from outlen.evaluation.metrics import Flags, Floats
 from outlen.model.graph.reader import Words
-from outlen.training.arrays import Flags, Floats
 from outlen.training.data.examples import Examples
-from outlen.training.fit.linear import STRENGTHS, USUAL_STRENGTH, Inputs, Linear, fit_linear
+from outlen.training.fit.linear import USUAL_STRENGTH, Inputs, Linear, Nuisance, fit_linear
 from outlen.training.fit.trees import Forest, TreeSettings, fit_regressor, margins
 from outlen.training.fit.variants import FeatureSet, Ranker, merged
 from outlen.zoo.manifest import CurvePoint
 
 _MOST_BASE_TREES = 130  # to keep under new ones. Models that adapt one another would otherwise grow without end.
 _CURVE_SHARES = (0.125, 0.25, 0.5)  # of the examples, for the learning curve
+# The prior on a source's offset. A wider one orders requests within a source better, but those of mixed sources worse.
+_SOURCE_VARIANCE = 0.003
 METHODS = ("adapt", "rescale", "scratch", "length")
 """Correct the base, only recalibrate it, fit without it, or order by the prompt's length."""
 
@@ -58,18 +61,56 @@ class Choice:
         return self.taus[self.winner.method]
 
 
-@dataclass(frozen=True)
 class CrossValidation:
-    """One variant's candidates, before any new trees."""
+    """One variant's candidates, before any new trees. Without a `base`, only "scratch" and "length" compete."""
 
-    feature_set: FeatureSet
-    inputs: Inputs
-    examples: Examples
-    target: Floats
-    ready: list[Candidate]  # those that compete as they are
-    starts: list[Candidate]  # those that new trees may improve, the best first
-    seed: int
-    refit: Callable[[str, float], Candidate]  # a method's start, at another strength
+    def __init__(
+        self,
+        feature_set: FeatureSet,
+        inputs: Inputs,
+        examples: Examples,
+        target: Floats,
+        base: Ranker | None,
+        seed: int,
+        strengths: Sequence[float],
+    ) -> None:
+        self.feature_set, self.inputs, self.examples, self.target = feature_set, inputs, examples, target
+        self.seed = seed
+        self._refit = functools.cache(self._start_at)
+        self.ready = {"length": _length(feature_set, inputs, examples, target)}  # by method; these compete as they are
+        self.starts = {"scratch": self._scratch(strengths)}  # and these may be improved by new trees
+        if base:
+            features = base.features(examples.requests)
+            self.ready["rescale"] = Candidate("rescale", base, features, base.score(features))
+            self.ready["adapt"], self.starts["adapt"] = self._adapt(strengths)
+
+    def _scratch(self, strengths: Sequence[float]) -> Candidate:
+        offsets = _source_offsets(self.examples)
+        fit = fit_linear(self.inputs, self.examples, self.target, nuisance=offsets, strengths=strengths, nested=True)
+        return self._levelled(_from_linear("scratch", self.feature_set, self.inputs, fit))
+
+    def _adapt(self, strengths: Sequence[float]) -> tuple[Candidate, Candidate]:
+        """The corrected base with all its trees, and the start for new trees."""
+        rescaled, inputs = self.ready["rescale"], self.inputs
+        base, score = rescaled.ranker, rescaled.score
+        weights = base.linear[-inputs.shape.shape[1] :]
+        fit = fit_linear(
+            inputs, self.examples, self.target, base=score, base_weights=weights, strengths=strengths, nested=True
+        )
+        adapted = _adapted(_from_linear("adapt", self.feature_set, inputs, fit), fit, base, rescaled.features)
+        # The base's trees know things, such as stated lengths, that a few hundred examples can't teach again.
+        ranker = replace(adapted.ranker, trees=tuple(forest.scaled(fit.trust) for forest in base.trees))
+        whole = replace(
+            adapted, ranker=ranker, score=adapted.score + fit.fold_trust * base.tree_score(adapted.features)
+        )
+        keep_trees = self.feature_set.whole_request and sum(forest.count for forest in base.trees) <= _MOST_BASE_TREES
+        return whole, self._levelled(whole if keep_trees else adapted)
+
+    def _start_at(self, method: str, strength: float) -> Candidate:
+        return self._scratch([strength]) if method == "scratch" else self._adapt([strength])[1]
+
+    def _levelled(self, start: Candidate) -> Candidate:
+        return replace(start, score=start.score + self.examples.source_levels(self.target - start.score))
 
     def tau(self, candidate: Candidate) -> float:
         return self.examples.tau(candidate.score, self.target)
@@ -80,14 +121,13 @@ class CrossValidation:
 
     def start(self, chosen: Hyperparameters) -> Candidate:
         """The candidate that these hyperparameters give, before any new trees."""
-        usual = {one.method: one for one in self.starts}
 
         def regularised(method: str) -> Candidate:
             if chosen.regularisation == 1 or not self.inputs.words:
-                return usual[method]
-            return self.refit(method, (usual[method].strength or USUAL_STRENGTH) / chosen.regularisation)
+                return self.starts[method]
+            return self._refit(method, (self.starts[method].strength or USUAL_STRENGTH) / chosen.regularisation)
 
-        if "adapt" not in usual or chosen.base_weight == 0:
+        if "adapt" not in self.starts or chosen.base_weight == 0:
             return regularised("scratch")
         if chosen.base_weight == 1:
             return regularised("adapt")
@@ -120,9 +160,9 @@ class CrossValidation:
     def pick(self, settings: TreeSettings, rows: Flags | None = None) -> Choice:
         """Choose a method without tuning. `rows` limits what the folds' trees are fitted on."""
         margin = self.examples.margin
-        best = {c.method: c for c in sorted([*self.ready, *self.starts], key=self.tau)}
+        best = {c.method: c for c in sorted([*self.ready.values(), *self.starts.values()], key=self.tau)}
         grown = {}
-        for start in self.starts:
+        for start in self.starts.values():
             candidate = replace(start, score=self.with_trees(start, settings, rows))
             if judge_gain(self.tau(candidate) - self.tau(best[start.method]), margin / 4) == "better":
                 best[start.method], grown[start.method] = candidate, start
@@ -153,68 +193,14 @@ class CrossValidation:
         return max(taus, key=lambda method: taus[method] + bonus[method])
 
 
-def cross_validate(
-    feature_set: FeatureSet,
-    inputs: Inputs,
-    examples: Examples,
-    target: Floats,
-    base: Ranker | None,
-    seed: int,
-    strengths: Sequence[float] = STRENGTHS,
-) -> CrossValidation:
-    """Fit one variant's candidates. Without a `base`, only "scratch" and "length" compete."""
-    methods = _Methods(feature_set, inputs, examples, target, base)
-    ready = [_length(feature_set, inputs, examples, target)]
-    starts = [methods.scratch(strengths)]
-    if base:
-        whole, start = methods.adapt(strengths)
-        ready += [methods.rescaled, whole]
-        starts.append(start)
-    starts.sort(key=lambda candidate: -examples.tau(candidate.score, target))
-    return CrossValidation(feature_set, inputs, examples, target, ready, starts, seed, functools.cache(methods.refit))
+def _source_offsets(examples: Examples) -> Nuisance | None:
+    """An offset for each source, in a model that is meant for other traffic.
 
-
-@dataclass(frozen=True)
-class _Methods:
-    """Fits the candidates that have a linear part, each at the best of the strengths that it is given."""
-
-    feature_set: FeatureSet
-    inputs: Inputs
-    examples: Examples
-    target: Floats
-    base: Ranker | None
-
-    @functools.cached_property
-    def rescaled(self) -> Candidate:
-        assert self.base
-        features = self.base.features(self.examples.requests)
-        return Candidate("rescale", self.base, features, self.base.score(features))
-
-    def scratch(self, strengths: Sequence[float]) -> Candidate:
-        fit = fit_linear(self.inputs, self.examples, self.target, strengths=strengths, nested=True)
-        return self._levelled(_from_linear("scratch", self.feature_set, self.inputs, fit))
-
-    def adapt(self, strengths: Sequence[float]) -> tuple[Candidate, Candidate]:
-        """The corrected base with all its trees, and the start for new trees."""
-        base, score, inputs = self.rescaled.ranker, self.rescaled.score, self.inputs
-        weights = base.linear[-inputs.shape.shape[1] :]
-        fit = fit_linear(
-            inputs, self.examples, self.target, base=score, base_weights=weights, strengths=strengths, nested=True
-        )
-        adapted = _adapted(_from_linear("adapt", self.feature_set, inputs, fit), fit, base, self.rescaled.features)
-        # The base's trees know things, such as stated lengths, that a few hundred examples can't teach again.
-        ranker = replace(adapted.ranker, trees=tuple(forest.scaled(fit.trust) for forest in base.trees))
-        whole = replace(
-            adapted, ranker=ranker, score=adapted.score + fit.fold_trust * base.tree_score(adapted.features)
-        )
-        keep_trees = self.feature_set.whole_request and sum(forest.count for forest in base.trees) <= _MOST_BASE_TREES
-        return whole, self._levelled(whole if keep_trees else adapted)
-
-    def refit(self, method: str, strength: float) -> Candidate:
-        return self.scratch([strength]) if method == "scratch" else self.adapt([strength])[1]
-
-    def _levelled(self, start: Candidate) -> Candidate:
-        return replace(start, score=start.score + self.examples.source_levels(self.target - start.score))
+    Without one, a source's usual length is credited to its words, which then mislead on other sources.
+    """
+    if examples.source is None:
+        return None
+    return Nuisance(sparse.eye_array(examples.source.max() + 1, format="csr")[examples.source], _SOURCE_VARIANCE)
 
 
 def _from_linear(method: str, feature_set: FeatureSet, inputs: Inputs, fit: Linear) -> Candidate:
@@ -282,12 +268,10 @@ def importance(winner: Candidate, names: Sequence[str]) -> dict[str, float]:
 def learning_curve(validation: CrossValidation, winner: Candidate) -> list[CurvePoint]:
     """Cross-validated tau of the linear part, without new trees, when it is fitted on part of the examples."""
     examples = validation.examples
-    # Where a method has two candidates, the one that is ready replaces the start.
-    by_method = {candidate.method: candidate for candidate in [*validation.starts, *validation.ready]}
-    if "rescale" in by_method and winner.method != "scratch":
-        base, whole = by_method["rescale"].score, by_method["adapt"]
+    if "rescale" in validation.ready and winner.method != "scratch":
+        base, whole = validation.ready["rescale"].score, validation.ready["adapt"]
     else:
-        base, whole = None, by_method["scratch"]
+        base, whole = None, validation.starts["scratch"]
     draw = np.random.default_rng(validation.seed).permutation(len(examples.requests)) / len(examples.requests)
     rows = len(examples.traces) * (1 - 1 / examples.fold_count)
     scores = {}

@@ -8,23 +8,37 @@ import optuna
 
 from outlen.common.classes import Thresholds
 from outlen.evaluation.comparison import judge_gain
-from outlen.training.arrays import Floats
+from outlen.evaluation.metrics import Floats
+from outlen.model.graph.parameters import Heads, Parameters
 from outlen.training.data.examples import Examples
 from outlen.training.fit.base import Base
-from outlen.training.fit.choice import Candidate, Choice, CrossValidation, cross_validate, importance, learning_curve
-from outlen.training.fit.export import Fitted
+from outlen.training.fit.choice import Candidate, Choice, CrossValidation, importance, learning_curve
 from outlen.training.fit.heads import classes_of, fit_heads
 from outlen.training.fit.labels import make_labels
 from outlen.training.fit.linear import STRENGTHS, USUAL_STRENGTH
 from outlen.training.fit.trees import Forest, TreeSettings, fit_classifier, margins
 from outlen.training.fit.tuning import Search, Trial, tune
-from outlen.training.fit.variants import REQUEST, TRAINED, Corpus, request_inputs
+from outlen.training.fit.variants import REQUEST, TRAINED, Corpus, Ranker, request_inputs
 from outlen.training.recipes.encoder import word_vectors
 from outlen.training.settings import TrainOptions
 from outlen.zoo.manifest import Scales, Training, Tuning
 
 _MOST_TO_SEARCH = 50_000  # examples; with more, trying each word strength takes minutes
 _MOST_ROWS = 30_000  # for the classifier and the calibration, which have few parameters
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """One variant as fitting leaves it."""
+
+    ranker: Ranker
+    classifier: Forest
+    heads: Heads
+
+    def parameters(self) -> Parameters:
+        """What its ONNX file and its weights file are both written from."""
+        linear = np.outer(self.ranker.linear, [1, 0, 0, 0])  # the classes' margins have no linear part
+        return Parameters(self.ranker.words, linear, self.classifier.after(self.ranker.trees).attributes, self.heads)
 
 
 @dataclass(frozen=True)
@@ -58,7 +72,7 @@ def fit(
     say("Fitting word weights")
     labels = make_labels(examples, request_inputs(corpus, thinks=False), known, settings)
     validations = {
-        one.variant: cross_validate(
+        one.variant: CrossValidation(
             one,
             inputs[one],
             examples if one.whole_request else examples.for_prompts(),

@@ -8,8 +8,8 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from outlen.common.classes import Thresholds
+from outlen.evaluation.metrics import Floats, Ints
 from outlen.model.graph.parameters import Heads
-from outlen.training.arrays import Floats, Ints
 
 _LEAST_SLOPE = 0.02  # in log tokens for each standard deviation of the score; above zero, so that no order is lost
 _REACH = 6.0  # standard deviations; beyond them the outputs level off

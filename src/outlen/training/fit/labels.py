@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from scipy import sparse
 from scipy.special import log_ndtr, ndtri_exp
 
+from outlen.evaluation.metrics import Flags, Floats, Ints
 from outlen.protocols.requests.llm_names import llm_key, never_thinks, public_name
 from outlen.traces.record import Trace
-from outlen.training.arrays import Flags, Floats, Ints
 from outlen.training.data.examples import Examples
 from outlen.training.data.split import numbered
-from outlen.training.fit.linear import USUAL_STRENGTH, Inputs, fit_linear
+from outlen.training.fit.linear import USUAL_STRENGTH, Inputs, Nuisance, fit_linear
 from outlen.training.recipes.augmentation import AUGMENTED
 from outlen.training.settings import TrainOptions
 from outlen.zoo.manifest import Scales
@@ -139,7 +139,7 @@ def _fit_tobit(recorded: Floats, cut: Flags, llms: _Llms, examples: Examples, in
     factors = [codes for codes in (llms.level, llms.mode) if len(np.unique(codes)) > 1]
     if not factors and not cut.any():
         return tobit
-    nuisance = _shares(examples, factors) if factors else None
+    nuisance = Nuisance(_shares(examples, factors)) if factors else None
     bound = np.log(np.maximum(recorded, _FLOOR))
     logs = bound.copy()
     for _ in range(6 if cut.mean() > 0.1 else 1):

@@ -10,8 +10,8 @@ from scipy.optimize import lsq_linear
 from scipy.sparse.linalg import LinearOperator, cg
 from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
+from outlen.evaluation.metrics import Flags, Floats, Ints
 from outlen.model.graph.reader import Words
-from outlen.training.arrays import Flags, Floats, Ints
 from outlen.training.data.examples import Examples
 from outlen.training.fit.terms import Terms
 
@@ -70,6 +70,14 @@ class Inputs:
 
 
 @dataclass(frozen=True)
+class Nuisance:
+    """Columns that may explain part of the target, but are left out of the result."""
+
+    columns: sparse.csr_array
+    variance: float = _FREE  # the prior on their weights
+
+
+@dataclass(frozen=True)
 class Linear:
     """A fitted linear part: its weights, and its out-of-fold values for each example."""
 
@@ -117,15 +125,14 @@ def fit_linear(
     *,
     base: Floats | None = None,
     base_weights: Floats | None = None,
-    nuisance: sparse.csr_array | None = None,
+    nuisance: Nuisance | None = None,
     strengths: Sequence[float] = STRENGTHS,
     nested: bool = False,
 ) -> Linear:
     """Fit `target` by ridge regression, on top of the `base` score if there is one.
 
     `base_weights` are the base's on the shape columns: a rising column's correction may undo its weight, but no more.
-    `nuisance` columns may explain part of the target, but are left out of the result. Without `nested`, the
-    shifts are 0.
+    Without `nested`, the shifts are 0.
     """
     if not inputs.words:
         strengths = [USUAL_STRENGTH]
@@ -147,12 +154,12 @@ class _Regression:
         target: Floats,
         base: Floats | None,
         base_weights: Floats | None,
-        nuisance: sparse.csr_array | None,
+        nuisance: Nuisance | None,
     ) -> None:
         self.inputs = inputs
         self.examples = examples
         self.target = target
-        self.nuisance = sparse.csr_array((len(target), 0)) if nuisance is None else nuisance
+        self.nuisance = nuisance or Nuisance(sparse.csr_array((len(target), 0)))
         self.has_base = base is not None
         self.base_score = np.zeros(len(target)) if base is None else base
         self.base_weights = np.zeros(inputs.shape.shape[1]) if base_weights is None else base_weights
@@ -216,8 +223,8 @@ class _Regression:
             columns.append(one.terms.directions[texts] * factors[:, None])
         term_ends, column_ends = (np.cumsum([part.shape[1] for part in parts], dtype=int) for parts in (terms, columns))
         columns.append((self.dense[rows] * deviations * root[:, None]).astype(np.float32))
-        nuisance = self.nuisance[rows]
-        free = np.minimum(_FREE, most / (nuisance.power(2).T @ weight + 1e-9))
+        nuisance = self.nuisance.columns[rows]
+        free = np.minimum(self.nuisance.variance, most / (nuisance.power(2).T @ weight + 1e-9))
         terms.append(_scale_rows((nuisance @ sparse.diags_array(free**0.5)).astype(np.float32), root))
         return _Design(sparse.hstack(terms, format="csr"), np.hstack(columns), term_ends, column_ends, deviations)
 

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from outlen.evaluation.metrics import Flags, Floats, Ints
 from outlen.model.engines.runtimes import onnx_session
 from outlen.model.feature_sets import utf8_window
 from outlen.model.graph.builder import Graph
 from outlen.model.graph.reader import MOST_TERMS, VIEWS, WINDOW, Words, cues, read
 from outlen.model.graph.request import read_cues, read_names
 from outlen.model.graph.tokens import INPUT, term_keys
-from outlen.training.arrays import Flags, Floats, Ints
 from outlen.training.data.split import numbered
 from outlen.training.recipes.encoder import WordVectors
 from outlen.zoo.manifest import Tensor

@@ -10,9 +10,9 @@ import xgboost
 from onnxmltools import convert_xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
 
+from outlen.evaluation.metrics import Flags, Floats, Ints
 from outlen.model.engines.runtimes import onnx_session
 from outlen.model.graph.builder import OPSETS, Graph
-from outlen.training.arrays import Flags, Floats, Ints
 from outlen.zoo.manifest import Tensor
 
 BUDGET = 240

@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 
 from outlen.errors import OutlenError, UsageError, needs_extra
 from outlen.evaluation.comparison import judge_gain
-from outlen.training.arrays import Floats
+from outlen.evaluation.metrics import Floats
 from outlen.training.fit.choice import Choice, CrossValidation, Hyperparameters
 from outlen.training.fit.trees import BUDGET, TreeSettings
 from outlen.training.settings import TrainOptions

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from outlen.evaluation.metrics import Floats, Ints
 from outlen.model import feature_sets, lexical
 from outlen.model.engines.runtimes import onnx_session
 from outlen.model.graph import reader, request
@@ -18,7 +19,6 @@ from outlen.model.graph.reader import NO_WORDS, SHAPE_NAMES, STATED, VIEWS, WIND
 from outlen.model.graph.tokens import INPUT
 from outlen.model.tidy import tidy
 from outlen.protocols.requests.shape import Shape
-from outlen.training.arrays import Floats, Ints
 from outlen.training.fit.linear import Inputs, WordInput
 from outlen.training.fit.terms import Terms, read_terms
 from outlen.training.fit.trees import Forest

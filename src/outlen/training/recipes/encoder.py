@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlen.errors import OutlenError, needs_extra
+from outlen.evaluation.metrics import Floats
 from outlen.model.engines.runtimes import onnx_session
 from outlen.model.graph.tokens import term_keys
-from outlen.training.arrays import Floats
 
 _DIMENSIONS = 96
 _FILES = ("vocab.txt", "onnx/model.onnx")
