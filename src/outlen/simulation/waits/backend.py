@@ -61,7 +61,8 @@ def infer_waits(visits: Visits) -> Floats:
 
 def _layouts(visits: Visits) -> list[list[Ints]]:
     """The ways in which requests may share slots: all together, or each LLM's apart."""
-    shared, llms = [np.arange(len(visits))], by_llm(visits)
+    shared: list[Ints] = [np.arange(len(visits))]
+    llms = by_llm(visits)
     return [shared, llms] if len(llms) > 1 else [shared]
 
 

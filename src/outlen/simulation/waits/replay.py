@@ -43,7 +43,8 @@ class Replay:
         A `seed` other than 0 varies the clients' pauses and the jobs' starts, to show how much of the result is chance.
         """
         visits, pools = self.visits, self.pools
-        service, loading = visits["latency"] - self.queued, np.zeros(len(visits))
+        service = visits["latency"] - self.queued
+        loading: Floats = np.zeros(len(visits))
         if self.loads:
             loading = self.loads.in_order if ranks is None else self.loads.seen
             service = service - self.loads.seen + loading
