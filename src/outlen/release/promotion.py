@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from outlen.release.registry import Registered
 
 MIN_ROWS = 20
-LATENCY_BUDGET_MS = 1.0
 TIMED_PROMPTS = 500
 
 
@@ -35,7 +34,7 @@ class Requirements:
     """What a candidate must meet on some traces before it is promoted."""
 
     traces: Sequence[Trace]
-    latency_budget_ms: float = LATENCY_BUDGET_MS
+    latency_budget_ms: float  # for the 99th percentile of its predictions
     variant: str | None = None  # None: each model's default
     tolerance: float = 0.0  # how much lower the candidate's tau may be
 
