@@ -25,7 +25,8 @@ settings.load_profile("seeded")
 def none_of_the_users_settings(tmp_path_factory):
     """For the whole run, since a module's fixtures start before `home` does."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("OUTLEN_ZOO", "OUTLEN_API_KEY", "OPENAI_API_KEY", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+        keys = ("OUTLEN_ZOO_TOKEN", "OUTLEN_ZOO_TOKEN_FOR", "OUTLEN_API_KEY", "OPENAI_API_KEY")
+        for name in ("OUTLEN_ZOO", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", *keys):
             patch.delenv(name, raising=False)
         patch.setenv("OUTLEN_HOME", str(tmp_path_factory.mktemp("home")))
         yield
