@@ -2,7 +2,8 @@
 
 training/README.md says what DATA holds. Each request is predicted before it is learnt from. Eight conversations are
 open at once, and an answer comes four requests late. Where a set asks several LLMs the same thing, one answer is kept.
-A gain is in tau within each LLM, and is the mean of several shuffles. Constants were chosen on the tuned sets alone.
+A gain is in tau within each LLM, and is the mean of several shuffles. Constants were chosen on the tuned sets, and
+on the training files of eight held-out sources.
 """
 
 import argparse
@@ -115,10 +116,15 @@ class Played:
         return -np.mean(np.log([max(said.probabilities[class_of(one.tokens)], 1e-6) for one, said in pairs]))
 
 
-def play(model, answers, recorded=0):
-    """The first `recorded` requests are known only as traces are, without their turns."""
+def play(model, answers, recorded=0, changes=None):
+    """The first `recorded` requests are known only as traces are, without their turns.
+
+    If `model` is a follower, `changes` holds the models that it takes, by the number of the request.
+    """
     learner, encoded, adapted = outlen.Learner(model), [], []
     for at, one in enumerate(answers):
+        if changes and at in changes:
+            model.model = changes[at]
         turns = one.request.turns if at >= recorded else ()
         encoded.append(learner.encode(shape_of(one.request), turns, one.client))
         adapted.append(learner.predict_encoded(encoded[at]))
@@ -138,25 +144,33 @@ class Bench:
 
 
 def table(title, columns, rows):
-    """Print each row's mean over its shuffles, and then the mean of the rows."""
+    """Print each row's mean over its shuffles. Then print the mean of the rows, and how far chance moves one row."""
+
+    def show(name, figures):
+        print(f"{name:<42}" + "".join(f"{figure:>11.3f}" for figure in figures), flush=True)
+
     print(f"\n{title:<42}" + "".join(f"{column:>11}" for column in columns))
-    means = []
+    means, errors = [], []
     for name, figures in rows:
         means.append(np.mean(figures, axis=0))
-        print(f"{name:<42}" + "".join(f"{figure:>11.3f}" for figure in means[-1]), flush=True)
-    print(f"{'mean':<42}" + "".join(f"{figure:>11.3f}" for figure in np.nanmean(means, axis=0)))
+        errors.append(np.std(figures, axis=0) / np.sqrt(max(len(figures) - 1, 1)))
+        show(name, means[-1])
+    show("mean", np.nanmean(means, axis=0))
+    show("mean standard error of a row", np.nanmean(errors, axis=0))
 
 
 def gains(bench, title, names):
+    """The column "nearby" is the gain from request 51 on, among requests within runs of 50, as a queue meets them."""
+
     def figures(answers):
         played = play(bench.model, answers)
+        order = len(answers), played.tau(played.own), *map(played.gain, SPANS), played.gain(slice(50, None), run=50)
         if len(answers) < 250:
-            return len(answers), played.tau(played.own), *map(played.gain, SPANS), *[np.nan] * 4
+            return *order, *[np.nan] * 4
         late = played.only(SPANS[-1])
-        losses = late.log_loss(late.own), late.log_loss(late.adapted)
-        return len(answers), played.tau(played.own), *map(played.gain, SPANS), late.ratio(), late.coverage(), *losses
+        return *order, late.ratio(), late.coverage(), late.log_loss(late.own), late.log_loss(late.adapted)
 
-    columns = ("requests", "own tau", "1-50", "51-200", "201-1,000", "sum", "p90", "own loss", "log loss")
+    columns = ("requests", "own tau", "1-50", "51-200", "201-1,000", "nearby", "sum", "p90", "own loss", "log loss")
     table(title, columns, ((name, list(map(figures, bench.streams(name)))) for name in names))
 
 
@@ -232,6 +246,20 @@ def restart(bench):
     )
 
 
+def switch(bench):
+    """The gain over the model once it replaces `general:1` at request 400, and if it had been there from the start."""
+    spans = (slice(400, 450), slice(450, 600))
+
+    def figures(answers):
+        with outlen.follow("bundled/general:1", interval=None) as follower:
+            switched = play(follower, answers[:600], changes={400: bench.model})
+        return *map(switched.gain, spans), *map(play(bench.model, answers[:600]).gain, spans)
+
+    names = [name for name in TUNED if len(bench.streams(name)[0]) >= 600]
+    rows = ((name, list(map(figures, bench.streams(name)))) for name in names)
+    table("A change of model, and none", ("1-50", "51-200", "none: 1-50", "51-200"), rows)
+
+
 def hostile(bench):
     """The gain for everyone else, from 100 requests after a client with a third of the traffic begins to mislead.
 
@@ -255,7 +283,7 @@ def hostile(bench):
         table(title, ("endless", "random", "inverted"), rows)
 
 
-PARTS = {part.__name__: part for part in (tuned, held_out, mixed, level, sudden, restart, hostile)}
+PARTS = {part.__name__: part for part in (tuned, held_out, mixed, level, sudden, restart, switch, hostile)}
 
 
 def main():
@@ -263,7 +291,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--model", default="bundled/general")
-    parser.add_argument("--shuffles", type=int, default=3)
+    parser.add_argument("--shuffles", type=int, default=8)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")

@@ -4,13 +4,12 @@ import contextlib
 import logging
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 from outlen import hints
 from outlen.common.home import DEFAULT_MODEL
-from outlen.model.adapting.learner import Encoded, Learner
+from outlen.model.adapting.learner import Learner
 from outlen.model.following import Follower, follow
 from outlen.protocols.requests.parser import as_request
 from outlen.protocols.requests.shape import shape_of
@@ -20,7 +19,6 @@ log = logging.getLogger("outlen")
 RETRY_S = 30.0
 # No priority at all counts as 0, which would put the request before every other.
 _TYPICAL_TOKENS = 300
-_MOST_AWAITED = 2048
 
 
 class Priorities:
@@ -33,7 +31,6 @@ class Priorities:
         self._name = model or os.environ.get("OUTLEN_MODEL") or DEFAULT_MODEL
         self._follower: Follower | None = None
         self._learner: Learner | None = None
-        self._awaited: OrderedDict[str, Encoded] = OrderedDict()
         self._reported: set[str] = set()
         self._load()
 
@@ -52,9 +49,8 @@ class Priorities:
         try:
             if self._learner and body and call_id:
                 request = as_request(body)
-                self._awaited[call_id] = encoded = self._learner.encode(shape_of(request), request.turns, client)
-                if len(self._awaited) > _MOST_AWAITED:
-                    self._awaited.popitem(last=False)
+                encoded = self._learner.encode(shape_of(request), request.turns, client)
+                self._learner.keep(call_id, encoded)
                 return int(hints.vllm(self._learner.predict_encoded(encoded))["priority"])
             if self._follower and body:
                 return int(hints.vllm(self._follower.predict(body))["priority"])
@@ -64,8 +60,7 @@ class Priorities:
 
     def ended(self, call_id: str | None, output_tokens: int | None = None, cut_off: bool = False) -> None:
         """Learn from a call's answer, or with no `output_tokens` just forget the call."""
-        encoded = self._awaited.pop(call_id or "", None)
-        if self._learner and encoded and output_tokens:
+        if self._learner and (encoded := self._learner.take(call_id)) and output_tokens:
             self._learner.learn_encoded(encoded, output_tokens, cut_off)
 
     def of_json(self, raw: bytes) -> int | None:

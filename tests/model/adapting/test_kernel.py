@@ -26,8 +26,8 @@ def features(rng, size=8):
     # The clients all fall in one set, so that they push each other out.
     groups = rng.randrange(1, 4), rng.getrandbits(1) * 0xDEADBEEF + 9, 4096 * rng.choice([1, 1, 1, 2, 3, 4, 5, 6])
     predicted = log_length(rng.uniform(1, 900))
-    sizes = [rng.random() for _ in range(9)]
-    return text, Features(kernel.hash_words([(1, 0.7, 0.2, text)]), sizes, *groups, predicted, 0.6, predicted - 0.1)
+    sizes = [rng.random() for _ in range(8)]
+    return text, Features(kernel.hash_words([(1, 0.7, 0.2, text)]), sizes, *groups, predicted, 0.6)
 
 
 def assert_same_through(requests, rng):
@@ -39,7 +39,7 @@ def assert_same_through(requests, rng):
         tokens, cut_off = rng.choice([usual] * 20 + [0, 2**31]), rng.random() < 0.15
         for one in both:
             one.learn(request, tokens, cut_off)
-            if at == 80:
+            if at in (80, 150):
                 one.change_model()
 
 

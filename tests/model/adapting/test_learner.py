@@ -17,6 +17,7 @@ from outlen.traces.record import Trace
 from support.toy import toy_version
 
 LENGTHS = {"blorp": 40, "snarf": 150, "quux": 500, "zonk": 1500}
+FLAT = {"quux": 500}
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +112,7 @@ def test_it_follows_a_change_of_level(learner, factor):
 
 
 def test_a_cut_off_answer_is_a_lower_bound(general, learner):
-    said, lengths = play(learner, traffic(500, lengths={"quux": 500}), cap=450)
+    said, lengths = play(learner, traffic(500, lengths=FLAT), cap=450)
     assert means(said)[300:].mean() == pytest.approx(lengths.mean(), rel=0.15)
     assert 0.85 <= np.mean([one.p90_tokens for one in said[300:]] >= lengths[300:]) <= 0.97
 
@@ -182,6 +183,40 @@ def test_a_change_of_model_brings_no_dip_and_a_better_model_is_used(tmp_path):
     assert learner.scale() == pytest.approx(lengths.mean() / 440, rel=0.3)
 
 
+def test_after_a_change_of_model_the_old_one_no_longer_counts(tmp_path, monkeypatch):
+    def padded(count, seed):
+        rng = random.Random(seed)
+        for body, tokens in traffic(count, seed):
+            yield body | {"prompt": body["prompt"].ljust(rng.randrange(50, 900))}, tokens
+
+    new, runs = outlen.load(toy_version(tmp_path / "new", slope=0, offset=400)), []
+    for name, slope, offset in (("rising", 3, 0), ("falling", -1, 1000)):
+        with outlen.follow(toy_version(tmp_path / name, slope=slope, offset=offset), interval=None) as follower:
+            learner = outlen.Learner(follower)
+            play(learner, padded(200, 0))
+            monkeypatch.setattr(follower.model, "predict", None)
+            follower.model = new
+            runs.append(means(play(learner, padded(30, 1))[0]))
+    assert runs[0] == pytest.approx(runs[1], rel=0.25)
+
+
+def test_the_sum_holds_when_a_few_answers_are_very_long(learner):
+    answers = [
+        (body, tokens * (60 if at % 50 == 49 else 1)) for at, (body, tokens) in enumerate(traffic(1500, 0, FLAT))
+    ]
+    said, lengths = play(learner, answers)
+    assert means(said)[500:].sum() / lengths[500:].sum() == pytest.approx(1, abs=0.15)
+
+
+def test_one_clients_endless_answers_leave_a_new_clients_level_alone(learner):
+    play(learner, traffic(200, 0, FLAT), client="honest")
+    before = learner.predict("Handle ticket 1 of the type quux please", client="new").expected_tokens
+    for answer in traffic(150, 1, FLAT):
+        learner.learn(answer[0], 30_000, client="odd")
+        play(learner, [answer], client="honest")
+    assert learner.predict("Handle ticket 1 of the type quux please", client="new").expected_tokens < 1.5 * before
+
+
 def test_the_scale_is_each_llms_own_and_shows_nothing_of_the_text(general, learner):
     for llm, factor in [("tiny:latest", 0.25), ("big", 3)] * 60:
         learner.learn("Why?", factor * general.predict("Why?").expected_tokens, llm=llm)
@@ -214,7 +249,7 @@ def test_it_holds_no_text_and_little_memory_whatever_is_sent(general):
     turns.append({"role": "tool", "tool_call_id": "1", "content": text})
     tracemalloc.start()
     learner = outlen.Learner(general)
-    for at in range(3500):
+    for at in range(3200):
         body = {"model": f"secret{at}", "system": f"secret {at}", "messages": turns}
         learner.learn(body, at, client=f"secret{at}")
         if at < 600:
@@ -230,7 +265,7 @@ def test_it_works_without_the_compiled_code():
 import sys
 sys.modules["outlen.model.adapting._kernel"] = None
 import outlen
-learner = outlen.Learner(outlen.load("bundled/general:2"))
+learner = outlen.Learner(outlen.load("bundled/general"))
 for _ in range(100):
     learner.learn("Why?", 2000)
 print(learner.predict("Why?").expected_tokens)

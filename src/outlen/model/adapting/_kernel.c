@@ -103,13 +103,14 @@ static PyObject *hash_words(PyObject *module, PyObject *blocks) {
 
 /* ridge.py */
 
-enum { WEIGHTS = 1 << 18, MAX_EXAMPLES = 5000, MAX_ENTRIES = 3 << 20, STEPS = 12, PERIOD = 50, SIZES = 9 };
-enum { INTERCEPTS = 5 };
+enum { WEIGHTS = 1 << 18, MAX_EXAMPLES = 5000, MAX_ENTRIES = 3 << 20, STEPS = 10, PERIOD = 50 };
+enum { INTERCEPTS = 5, REFIT_PASSES = 4, LEVEL_EXAMPLES = 200 };
+#define MOST_PULL 0.6
 
 typedef struct {
     size_t count;
-    uint32_t context;
-    double squares, target, noise, dual;
+    uint32_t context, llm;
+    double squares, length, start, noise, dual;
     Entry entries[];
 } Example;
 
@@ -118,6 +119,7 @@ typedef struct {
     Example *examples[MAX_EXAMPLES + 1]; /* a ring */
     size_t oldest, count, entries;
     uint64_t learnt;
+    double start;
 } Ridge;
 
 static double clip(double value, double low, double high) { return value < low ? low : value > high ? high : value; }
@@ -144,21 +146,39 @@ static Example **at_age(Ridge *ridge, size_t age) {
     return &ridge->examples[(ridge->oldest + ridge->count - 1 - age) % (MAX_EXAMPLES + 1)];
 }
 
+static void step(float *weights, Example *one) {
+    const double left = one->length - one->start - dot(weights, one->entries, one->count, one->context);
+    const double dual = one->dual + (left - one->noise * one->dual) / (one->noise + one->squares);
+    set_dual(weights, one, clip(dual, -MOST_PULL / one->noise, MOST_PULL / one->noise));
+}
+
+static void forget_model(Ridge *ridge) {
+    memset(ridge->weights, 0, sizeof ridge->weights);
+    ridge->start = 0;
+    for (size_t age = 0; age < ridge->count; age++) ridge->start += (*at_age(ridge, age))->length / ridge->count;
+    for (size_t age = 0; age < ridge->count; age++) {
+        Example *one = *at_age(ridge, age);
+        one->squares -= 2 * pow(one->entries[0].value, 2);
+        one->entries[0].value = 0, one->start = ridge->start, one->dual = 0;
+    }
+    for (int pass = 0; pass < REFIT_PASSES; pass++) {
+        for (size_t age = ridge->count; age--;) step(ridge->weights, *at_age(ridge, age));
+    }
+}
+
 /* It takes over `example`, which has room for the intercepts. */
-static void ridge_learn(Ridge *ridge, Example *example, uint32_t llm, uint32_t client) {
+static void ridge_learn(Ridge *ridge, Example *example, uint32_t client) {
     const uint32_t seed = (uint32_t)++ridge->learnt, period = mix((uint32_t)(ridge->learnt / PERIOD), 1);
+    const uint32_t llm = example->llm;
     const Entry intercepts[INTERCEPTS] = {{0, .7f}, {llm, .35f}, {client, .25f}, {period, .22f}, {period ^ llm, .11f}};
     memcpy(example->entries + example->count, intercepts, sizeof intercepts);
     example->count += INTERCEPTS, example->dual = example->squares = 0;
     for (size_t i = 0; i < example->count; i++) example->squares += 2 * pow(example->entries[i].value, 2);
     ridge->count++, ridge->entries += example->count;
     *at_age(ridge, 0) = example;
-    for (uint32_t step = 0; step <= STEPS; step++) {
-        const uint64_t draw = step ? mix(seed, step) >> 16 : 0;
-        Example *one = *at_age(ridge, (size_t)(draw * draw * ridge->count >> 32));
-        const double left = one->target - dot(ridge->weights, one->entries, one->count, one->context);
-        const double dual = one->dual + (left - one->noise * one->dual) / (one->noise + one->squares);
-        set_dual(ridge->weights, one, clip(dual, -1 / one->noise, 1 / one->noise));
+    for (uint32_t i = 0; i <= STEPS; i++) {
+        const uint64_t draw = i ? mix(seed, i) >> 16 : 0;
+        step(ridge->weights, *at_age(ridge, (size_t)(draw * draw * ridge->count >> 32)));
     }
     while (ridge->count > MAX_EXAMPLES || ridge->entries > MAX_ENTRIES) {
         Example *oldest = *at_age(ridge, ridge->count - 1);
@@ -171,75 +191,96 @@ static void ridge_learn(Ridge *ridge, Example *example, uint32_t llm, uint32_t c
 /* calibration.py */
 
 #define SKEW 0.25
+#define MOST_ERROR 3.0
 #define FIRST_VARIANCE 0.6
 #define LEAST_VARIANCE 0.01
-#define PRIOR 0.012
+#define PRIOR 0.009
 #define WANDER 0.8e-5
 #define DRIFT_RATE 0.05
-#define DRIFT_LIMIT (10 * DRIFT_RATE / (2 - DRIFT_RATE))
-#define DOUBT 0.03
-#define TRUST_DECAY 0.983
-#define MOST_ERROR 3.0
-enum { GROUPS = 4 };
+#define DRIFT_LIMIT (8 * DRIFT_RATE / (2 - DRIFT_RATE))
+#define DOUBT 0.4
+#define SLACK 0.13
+#define SETTLING 0.002
+#define RECENT_DECAY 0.975
+#define LASTING_DECAY 0.997
+#define MOST_TRUST 1.3
+#define MOST_RISE 0.2
+enum { VARIANCE_ANSWERS = 40, MOVING_ANSWERS = 100 };
+enum { ALL, LLM, CONTEXT, PAIR, CLIENT, GROUPS };
 
 typedef struct {
-    double value, variance, drift, noise, answers;
+    double value, served, variance, drift, noise, answers, moving_until;
 } Level;
 
 typedef struct {
-    double products, squares;
+    double products, squares, lasting_products, lasting_squares;
 } Trust;
 
 typedef struct {
-    double answers, variance, mean_ratio, bias, squares, run, p90_shift;
+    double answers, variance, mean_ratio, bias, squares, run, usual_tokens, p90_shift;
 } Spread;
 
-static const Level NEW_LEVEL = {0, PRIOR, 0, FIRST_VARIANCE, 0};
-
 static double variance_with(double variance, double error, double answers) {
-    return variance + (error * error + LEAST_VARIANCE - variance) / fmin(answers + 5, 100);
+    return variance + (error * error + LEAST_VARIANCE - variance) / fmin(answers + 5, VARIANCE_ANSWERS);
 }
 
 static void share_error(Level *const *levels, double error) {
-    const double noise = levels[GROUPS - 1]->noise, deviation = sqrt(noise);
+    const double noise = levels[CLIENT]->noise, deviation = sqrt(noise);
     double total = noise;
-    error = clip(error, -3 * deviation, 3 * deviation);
+    Level *drifted = NULL;
+    error = clip(error, -2 * deviation, 2 * deviation);
     for (int i = 0; i < GROUPS; i++) {
         Level *level = levels[i];
         level->drift += DRIFT_RATE * (error / deviation - level->drift), level->variance += WANDER;
-        if (level->drift * level->drift > DRIFT_LIMIT) {
-            level->variance = fmax(level->variance, DOUBT * fmin(noise, FIRST_VARIANCE)), level->drift /= 2;
-        }
         level->noise = variance_with(level->noise, error - level->drift * deviation, ++level->answers);
-        total += level->variance;
+        if (level->drift * level->drift > DRIFT_LIMIT) drifted = level;
     }
+    if (drifted) {
+        drifted->variance = fmax(drifted->variance, DOUBT * fmin(noise, FIRST_VARIANCE));
+        drifted->moving_until = drifted->answers + MOVING_ANSWERS;
+        for (int i = 0; i < GROUPS; i++) levels[i]->drift /= 2, levels[i]->served = levels[i]->value;
+    }
+    for (int i = 0; i < GROUPS; i++) total += levels[i]->variance;
     for (int i = 0; i < GROUPS; i++) {
-        const double gain = levels[i]->variance / total;
-        levels[i]->value += gain * error, levels[i]->variance *= 1 - gain;
+        Level *level = levels[i];
+        const double gain = level->variance / total;
+        const double slack = level->answers < level->moving_until ? 0 : SLACK * deviation;
+        level->value += gain * error, level->variance *= 1 - gain;
+        level->served = level->value + clip((level->served - level->value) * (1 - SETTLING / noise), -slack, slack);
     }
 }
 
 static double trust_given(Trust trust, double prior) {
-    return clip((trust.products + prior) / (trust.squares + 1), 0, 1);
+    const double recent = (trust.products + prior) / (trust.squares + 1);
+    const double lasting = (trust.lasting_products + prior) / (trust.lasting_squares + 1);
+    return clip(fmin(recent, lasting), 0, MOST_TRUST);
 }
 
 static void trust_learn(Trust *trust, double correction, double error) {
-    trust->products = trust->products * TRUST_DECAY + correction * clip(error, -MOST_ERROR, MOST_ERROR);
-    trust->squares = trust->squares * TRUST_DECAY + correction * correction;
+    const double product = correction * error, square = correction * correction;
+    trust->products = trust->products * RECENT_DECAY + product;
+    trust->squares = trust->squares * RECENT_DECAY + square;
+    trust->lasting_products = trust->lasting_products * LASTING_DECAY + product;
+    trust->lasting_squares = trust->lasting_squares * LASTING_DECAY + square;
 }
 
-static void spread_learn(Spread *spread, double error, double p90_lead) {
+static void spread_learn(Spread *spread, double median, double error, double p90_lead, double weight) {
     const int beyond = error > log(spread->mean_ratio) + p90_lead + spread->p90_shift;
-    const double answers = ++spread->answers, weight = 1 / (1 + pow(spread->run / 0.5, 4));
-    const double step = fmax(3 / (answers + 10), 0.03) * (beyond ? 0.9 : -0.1);
-    const double clipped = clip(error, -MOST_ERROR, MOST_ERROR), miss = fmin(exp(clipped) / spread->mean_ratio - 1, 8);
+    const double answers = ++spread->answers, p90_step = fmax(3 / (answers + 10), 0.03) * (beyond ? 0.9 : -0.1);
+    const double miss = exp(error) / spread->mean_ratio - 1, tokens = exp(median);
+    const double clipped = clip(error, -MOST_ERROR, MOST_ERROR);
     double rate;
-    spread->p90_shift = clip(spread->p90_shift + step, -MOST_ERROR, MOST_ERROR);
-    spread->run += 0.25 * (clipped - spread->run);
+    spread->p90_shift = clip(spread->p90_shift + p90_step, -MOST_ERROR, MOST_ERROR);
     spread->variance = variance_with(spread->variance, clipped, answers);
-    spread->bias += DRIFT_RATE * (miss - spread->bias), spread->squares += DRIFT_RATE * (miss * miss - spread->squares);
-    rate = fmax(1 / clip(answers, 80, 400), 0.2 * pow(spread->bias * spread->bias / (spread->squares + 1e-4), 2));
-    spread->mean_ratio += weight * rate * (exp(clipped) - spread->mean_ratio);
+    spread->bias += DRIFT_RATE * (fmin(miss, 8) - spread->bias);
+    spread->squares += DRIFT_RATE * (pow(fmin(miss, 8), 2) - spread->squares);
+    rate = 1 / fmin(answers + 200 * spread->variance, 400);
+    if (spread->variance < 0.5) rate = fmax(rate, 0.2 * pow(spread->bias * spread->bias / (spread->squares + 1e-4), 3));
+    rate /= 1 + pow(spread->run / 0.5, 4);
+    spread->run += 0.25 * (clipped - spread->run);
+    spread->usual_tokens += (tokens - spread->usual_tokens) / fmin(answers, 50);
+    rate *= fmin(tokens / spread->usual_tokens, 4);
+    spread->mean_ratio *= 1 + weight * clip(rate * miss, -0.5, MOST_RISE);
 }
 
 static double width_of(Spread spread) { return 0.55 * sqrt(spread.variance); }
@@ -248,18 +289,29 @@ static double chance_above(Spread spread, double error) { return 0.5 - 0.5 * tan
 
 /* correction.py */
 
-enum { OFFSET = 8, SETS = 2048, WAYS = 4, FIRST_ANSWERS = 50, CENTRE_ANSWERS = 20, TRUST_ANSWERS = 10 };
-enum { ALL, LLM, CONTEXT, CLIENT };
+enum { OFFSET = 8, SETS = 2048, WAYS = 4, SIZES = 8, DENSE = SIZES + 1 };
+enum { FIRST_ANSWERS = 50, CENTRE_ANSWERS = 20, TRUST_ANSWERS = 25, MEAN_ANSWERS = 60, INHERITED_ANSWERS = 3 };
+enum { HANDOVER_ANSWERS = 40, FEWEST_TO_HAND_OVER = 10 };
 #define GROSS 0.9
+#define OUTLIER 1.5
+#define PREDICTED 0.45
 #define RATIO_DECAY 0.973
+
+typedef struct {
+    Level level;
+    double centre, mean_correction, corrections, handover, actual, predicted;
+    double examples; /* those that `change_model` has averaged */
+} Fit;
+
+static const Fit NEW_FIT = {.level = {.variance = PRIOR, .noise = FIRST_VARIANCE}};
 
 typedef struct {
     uint32_t key;
     double answers, used; /* a group with no answers is a free place */
-    Level plain, fitted;
-    Trust trust;
     Spread spread;
-    double centre[SIZES], actual, predicted;
+    Fit fit;
+    Trust trust;
+    double centre[SIZES];
 } Group;
 
 typedef struct {
@@ -274,12 +326,12 @@ typedef struct {
     Py_ssize_t bytes;
     double sizes[SIZES];
     unsigned int keys[GROUPS];
-    double predicted, p90_lead, anchor;
+    double predicted, p90_lead;
 } Features;
 
 typedef struct {
-    Entry dense[SIZES];
-    double plain, fitted, median;
+    Entry dense[DENSE];
+    double correction, centred, plain, median, lag;
     Spread spread;
 } Estimate;
 
@@ -291,9 +343,13 @@ static double tokens_of(double length) {
 static int to_features(PyObject *tuple, void *address) {
     Features *to = address;
     double *s = to->sizes;
-    return PyArg_ParseTuple(tuple, "y#(ddddddddd)IIIddd", &to->hashed, &to->bytes, s, s + 1, s + 2, s + 3, s + 4, s + 5,
-                            s + 6, s + 7, s + 8, &to->keys[LLM], &to->keys[CONTEXT], &to->keys[CLIENT], &to->predicted,
-                            &to->p90_lead, &to->anchor);
+    if (!PyArg_ParseTuple(tuple, "y#(dddddddd)IIIdd", &to->hashed, &to->bytes, s, s + 1, s + 2, s + 3, s + 4, s + 5,
+                          s + 6, s + 7, &to->keys[LLM], &to->keys[CONTEXT], &to->keys[CLIENT], &to->predicted,
+                          &to->p90_lead)) {
+        return 0;
+    }
+    to->keys[PAIR] = mix(to->keys[LLM], to->keys[CONTEXT]);
+    return 1;
 }
 
 static Group *find(Correction *self, uint32_t key) {
@@ -304,38 +360,53 @@ static Group *find(Correction *self, uint32_t key) {
     return NULL;
 }
 
-static Group *count_in(Correction *self, uint32_t key) {
+static Group *count_in(Correction *self, uint32_t key, const Group *wider) {
     Group *set = self->groups + key % SETS * WAYS, *group = find(self, key);
     if (!group) {
         group = set;
         for (int way = 1; way < WAYS; way++) group = set[way].used < group->used ? set + way : group;
-        *group = (Group){.key = key, .plain = NEW_LEVEL, .fitted = NEW_LEVEL, .spread = self->all.spread};
+        *group = (Group){.key = key, .spread = wider->spread, .fit = NEW_FIT};
+        group->fit.mean_correction = wider->fit.mean_correction;
+        group->fit.corrections = fmin(wider->fit.corrections, INHERITED_ANSWERS);
     }
     group->answers++, group->used = ++self->uses;
     return group;
+}
+
+static double start_of(const Correction *self, const Features *request) {
+    return self->ridge.start ? self->ridge.start : request->predicted;
 }
 
 static Estimate estimate(Correction *self, const Features *request) {
     const Group *groups[GROUPS] = {&self->all}, *usual;
     const uint32_t context = request->keys[CONTEXT];
     const float *weights = self->ridge.weights;
+    const Fit *fit;
     double trust = 1;
-    Estimate found;
+    Estimate found = {.plain = request->predicted - SKEW};
     for (int i = LLM; i < GROUPS; i++) groups[i] = find(self, request->keys[i]);
     usual = groups[CONTEXT] ? groups[CONTEXT] : &self->all;
-    for (uint32_t i = 0; i < SIZES; i++) {
-        found.dense[i] = (Entry){mix(i, 2), usual->answers ? (float)(request->sizes[i] - usual->centre[i]) : 0};
+    for (uint32_t i = 0; i < DENSE; i++) found.dense[i].key = mix(i, 2);
+    if (usual->fit.level.answers) found.dense[0].value = (float)(PREDICTED * (request->predicted - usual->fit.centre));
+    for (int i = 0; i < SIZES && usual->answers; i++) {
+        found.dense[i + 1].value = (float)(request->sizes[i] - usual->centre[i]);
     }
-    found.plain = request->predicted - SKEW;
-    found.fitted = request->anchor - SKEW + dot(weights, found.dense, SIZES, context) +
-                   dot(weights, (const Entry *)request->hashed, (size_t)request->bytes / sizeof(Entry), context);
+    found.correction = start_of(self, request) - request->predicted + dot(weights, found.dense, DENSE, context) +
+                       dot(weights, (const Entry *)request->hashed, (size_t)request->bytes / sizeof(Entry), context);
     for (int i = 0; i < GROUPS; i++) {
         if (!groups[i]) continue;
-        found.plain += groups[i]->plain.value, found.fitted += groups[i]->fitted.value;
-        if (i != LLM) trust = trust_given(groups[i]->trust, trust);
+        found.plain += groups[i]->fit.level.value;
+        found.lag += groups[i]->fit.level.value - groups[i]->fit.level.served;
+        trust = trust_given(groups[i]->trust, trust);
+    }
+    fit = groups[PAIR] ? &groups[PAIR]->fit : &usual->fit;
+    if (fit->corrections) {
+        found.centred = found.correction - fit->mean_correction;
+    } else if (fit->handover) {
+        found.plain += found.correction;
     }
     trust *= self->all.answers / (self->all.answers + TRUST_ANSWERS);
-    found.median = found.plain + trust * (found.fitted - found.plain), found.spread = usual->spread;
+    found.median = found.plain + trust * found.centred, found.spread = usual->spread;
     return found;
 }
 
@@ -343,29 +414,40 @@ static PyObject *predict(PyObject *object, PyObject *args) {
     Correction *self = (Correction *)object;
     Features request;
     Estimate found;
-    double medium, longest, median, mean;
+    double medium, longest, median, mean, p90;
     if (!PyArg_ParseTuple(args, "O&(dd)", to_features, &request, &medium, &longest)) return NULL;
-    found = estimate(self, &request), median = found.median - self->held, mean = median + log(found.spread.mean_ratio);
-    return Py_BuildValue("dddd", tokens_of(mean), tokens_of(mean + fmax(request.p90_lead + found.spread.p90_shift, 0)),
+    found = estimate(self, &request), median = found.median - self->held;
+    mean = median + log(found.spread.mean_ratio) - found.lag;
+    p90 = mean + fmax(found.lag + request.p90_lead + found.spread.p90_shift, 0);
+    return Py_BuildValue("dddd", tokens_of(mean), tokens_of(p90),
                          chance_above(found.spread, log(medium + OFFSET) - median),
                          chance_above(found.spread, log(longest + OFFSET) - median));
 }
 
 static double common_level(const Correction *self) {
-    double sum = self->all.plain.value * self->all.answers, mean;
-    for (int i = 0; i < SETS * WAYS; i++) sum += self->groups[i].plain.value * self->groups[i].answers;
+    double sum = self->all.fit.level.served * self->all.answers, mean;
+    for (int i = 0; i < SETS * WAYS; i++) sum += self->groups[i].fit.level.served * self->groups[i].answers;
     mean = sum / self->all.answers + log(self->all.spread.mean_ratio) - SKEW;
     return mean * clip(2 - fabs(mean) / GROSS, 0, 1);
+}
+
+static void learn_means(Fit *fit, double predicted, double correction, double length) {
+    const double change = (correction - fit->mean_correction) / fmin(++fit->corrections, MEAN_ANSWERS);
+    if (fit->level.answers <= CENTRE_ANSWERS) fit->centre += (predicted - fit->centre) / fit->level.answers;
+    fit->mean_correction += change;
+    if (fit->handover) fit->handover--, fit->level.value += change, fit->level.served += change;
+    fit->actual = fit->actual * RATIO_DECAY + tokens_of(length);
+    fit->predicted = fit->predicted * RATIO_DECAY + tokens_of(predicted);
 }
 
 static PyObject *learn(PyObject *object, PyObject *args) {
     Correction *self = (Correction *)object;
     Group *groups[GROUPS] = {&self->all};
-    Level *plain[GROUPS], *fitted[GROUPS];
+    Level *levels[GROUPS];
     Features request;
     Estimate found;
     Example *example;
-    double tokens, error, drawn, length;
+    double tokens, error, drawn, length, weight;
     size_t hashed;
     int cut_off;
     if (!PyArg_ParseTuple(args, "O&dp", to_features, &request, &tokens, &cut_off)) return NULL;
@@ -377,31 +459,31 @@ static PyObject *learn(PyObject *object, PyObject *args) {
         drawn = fmax(width * log(1 / (tail * draw) - 1), error), error -= width * log1p(-tail) / tail;
     }
     length = found.median + error, hashed = (size_t)request.bytes / sizeof(Entry);
-    if (!(example = PyMem_Malloc(sizeof(Example) + (hashed + SIZES + INTERCEPTS) * sizeof(Entry)))) {
+    if (!(example = PyMem_Malloc(sizeof(Example) + (DENSE + hashed + INTERCEPTS) * sizeof(Entry)))) {
         return PyErr_NoMemory();
     }
-    memcpy(example->entries, request.hashed, hashed * sizeof(Entry));
-    memcpy(example->entries + hashed, found.dense, sizeof found.dense);
-    example->count = hashed + SIZES, example->context = request.keys[CONTEXT];
-    example->target = length - request.anchor;
+    memcpy(example->entries, found.dense, sizeof found.dense);
+    memcpy(example->entries + DENSE, request.hashed, hashed * sizeof(Entry));
+    example->count = DENSE + hashed, example->context = request.keys[CONTEXT], example->llm = request.keys[LLM];
+    example->length = length, example->start = start_of(self, &request);
 
     self->all.answers++;
-    for (int i = LLM; i < GROUPS; i++) groups[i] = count_in(self, request.keys[i]);
-    for (int i = 0; i < GROUPS; i++) plain[i] = &groups[i]->plain, fitted[i] = &groups[i]->fitted;
-    share_error(plain, length - found.plain);
-    share_error(fitted, length - found.fitted);
+    for (int i = LLM; i < GROUPS; i++) groups[i] = count_in(self, request.keys[i], groups[i > CONTEXT ? CONTEXT : ALL]);
+    for (int i = 0; i < GROUPS; i++) levels[i] = &groups[i]->fit.level;
+    share_error(levels, error);
     for (int i = 0; i < GROUPS; i++) {
         Group *group = groups[i];
-        trust_learn(&group->trust, found.fitted - found.plain, length - found.plain);
-        spread_learn(&group->spread, drawn, request.p90_lead);
+        trust_learn(&group->trust, found.centred, found.median - found.plain + clip(error, -OUTLIER, OUTLIER));
         for (int size = 0; size < SIZES && group->answers <= CENTRE_ANSWERS; size++) {
             group->centre[size] += (request.sizes[size] - group->centre[size]) / group->answers;
         }
-        group->actual = group->actual * RATIO_DECAY + tokens_of(found.median + fmin(drawn, MOST_ERROR));
-        group->predicted = group->predicted * RATIO_DECAY + tokens_of(request.predicted);
+        learn_means(&group->fit, request.predicted, found.correction, found.median + fmin(drawn, MOST_ERROR));
     }
-    example->noise = fmax(groups[CLIENT]->plain.noise, 1);
-    ridge_learn(&self->ridge, example, request.keys[LLM], request.keys[CLIENT]);
+    weight = pow(fmin(levels[CONTEXT]->noise / levels[CLIENT]->noise, 1), 4);
+    spread_learn(&self->all.spread, found.median, drawn, request.p90_lead, weight);
+    spread_learn(&groups[CONTEXT]->spread, found.median, drawn, request.p90_lead, weight);
+    example->noise = fmax(levels[CLIENT]->noise, 1);
+    ridge_learn(&self->ridge, example, request.keys[CLIENT]);
     self->held = self->all.answers < FIRST_ANSWERS ? common_level(self) : 0;
     Py_RETURN_NONE;
 }
@@ -409,20 +491,31 @@ static PyObject *learn(PyObject *object, PyObject *args) {
 static PyObject *scale(PyObject *object, PyObject *args) {
     Correction *self = (Correction *)object;
     const Group *group;
+    const Fit *fit;
     unsigned int llm;
     double prior;
     if (!PyArg_ParseTuple(args, "I", &llm)) return NULL;
-    if (!(group = find(self, llm)) || !group->predicted) group = &self->all;
-    if (!group->predicted) return PyFloat_FromDouble(1);
-    prior = 4 * pow(RATIO_DECAY, group->plain.answers) * group->predicted / group->plain.answers;
-    return PyFloat_FromDouble((group->actual + prior) / (group->predicted + prior));
+    group = find(self, llm), fit = group && group->fit.predicted ? &group->fit : &self->all.fit;
+    if (!fit->predicted) return PyFloat_FromDouble(1);
+    prior = 4 * pow(RATIO_DECAY, fit->level.answers) * fit->predicted / fit->level.answers;
+    return PyFloat_FromDouble((fit->actual + prior) / (fit->predicted + prior));
 }
 
 static PyObject *change_model(PyObject *object, PyObject *unused) {
     Correction *self = (Correction *)object;
-    for (int i = -1; i < SETS * WAYS; i++) {
-        Group *group = i < 0 ? &self->all : &self->groups[i];
-        group->plain = NEW_LEVEL, group->actual = group->predicted = 0;
+    Ridge *ridge = &self->ridge;
+    self->all.fit = NEW_FIT;
+    for (int i = 0; i < SETS * WAYS; i++) self->groups[i].fit = NEW_FIT;
+    forget_model(ridge);
+    for (size_t age = 0; age < ridge->count; age++) {
+        const Example *one = *at_age(ridge, age);
+        Group *pair = find(self, mix(one->llm, one->context));
+        if (pair && pair->answers >= FEWEST_TO_HAND_OVER && pair->fit.examples < LEVEL_EXAMPLES) {
+            const double fitted = one->start + dot(ridge->weights, one->entries, one->count - INTERCEPTS, one->context);
+            Level *level = &pair->fit.level;
+            level->value += (one->length - fitted + SKEW - level->value) / ++pair->fit.examples;
+            level->served = level->value, pair->fit.handover = HANDOVER_ANSWERS;
+        }
     }
     Py_RETURN_NONE;
 }
@@ -433,7 +526,7 @@ static PyObject *answers(PyObject *object, PyObject *unused) {
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Correction *self = (Correction *)type->tp_alloc(type, 0);
-    if (self) self->all = (Group){.plain = NEW_LEVEL, .fitted = NEW_LEVEL, .spread = {0, FIRST_VARIANCE, exp(SKEW)}};
+    if (self) self->all = (Group){.spread = {0, FIRST_VARIANCE, exp(SKEW)}, .fit = NEW_FIT};
     return (PyObject *)self;
 }
 

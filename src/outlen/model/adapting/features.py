@@ -18,10 +18,10 @@ _RESULT = 3, 0.25, 0.15
 _ANSWER = 4, 0.15, 0.25
 _ARGUMENTS = 5, 0.1, 0.0
 # The values of single features, which are the roots of their variances.
-_SAME_REQUEST, _SAME_END, _SAME_STEP, _SAME_SETUP = 0.39, 0.25, 0.13, 0.22
-_PREDICTED, _QUESTION_SIZE, _OTHER_SIZE = 0.45, 0.2, 0.07
+_SAME_REQUEST, _SAME_END, _SAME_STEP, _SAME_SETUP, _SAME_SCRIPT = 0.39, 0.25, 0.13, 0.22, 0.3
+_QUESTION_SIZE, _OTHER_SIZE = 0.2, 0.07
 
-_EXACT = struct.Struct("=" + "If" * 8)
+_EXACT = struct.Struct("=" + "If" * 9)
 _OPENING_CHARS, _END_CHARS, _WINDOW_CHARS, _MOST_STEPS = 64, 24, 256, 8
 
 
@@ -31,9 +31,9 @@ def key_of(text: str, salt: int = 0) -> int:
 
 
 def context_of(shape: Shape) -> int:
-    """A hash that is the same for one program's requests of one kind, as far as a request shows that."""
+    """A hash that is the same for one program's requests of one kind. First turns are a kind of their own."""
     opening = (shape.system or "")[:_OPENING_CHARS]
-    return key_of(f"{shape.kind or 'chat'} {bool(shape.tools)} {opening}")
+    return key_of(f"{shape.kind or 'chat'} {bool(shape.tools)} {bool(shape.earlier_answers)} {opening}")
 
 
 def hashed_features(shape: Shape, turns: Sequence[Turn]) -> bytes:
@@ -55,6 +55,7 @@ def hashed_features(shape: Shape, turns: Sequence[Turn]) -> bytes:
     options = f"{shape.answer_format} {shape.wants_thinking} {shape.thinking_effort} {shape.verbosity}"
     step = key_of(f"{bool(shape.last_results)} {bool(shape.earlier_answers)} {options}")
     called = key_of(" ".join(shape.last_tools or ()), step)
+    script = ord(max(prompt[:_END_CHARS], default=" ")) >> 7  # Unicode gives an alphabet about 128 places
     return hash_words(blocks) + _EXACT.pack(
         *(key_of(whole), _SAME_REQUEST),
         *(key_of(last[:_END_CHARS], 1), _SAME_END),
@@ -64,6 +65,7 @@ def hashed_features(shape: Shape, turns: Sequence[Turn]) -> bytes:
         *(key_of(str(min(shape.tool_steps or 0, _MOST_STEPS)), called), _SAME_STEP),
         *(key_of(" ".join(shape.tool_names or ()), 3), _SAME_SETUP),
         *(key_of((shape.system or "")[:_WINDOW_CHARS], 4), _SAME_SETUP),
+        *(key_of(str(script), 5), _SAME_SCRIPT),
     )
 
 
@@ -78,8 +80,8 @@ def _previous_answer(turns: Sequence[Turn]) -> Turn | None:
     return None
 
 
-def sizes_of(shape: Shape, log_length: float) -> list[float]:
-    """The values of the dense features: the log length that the model predicts, and the request's log sizes."""
+def sizes_of(shape: Shape) -> list[float]:
+    """The values of the dense features: the request's log sizes."""
     others = (
         shape.context_chars or len(shape.prompt),
         shape.turn or 1,
@@ -90,4 +92,4 @@ def sizes_of(shape: Shape, log_length: float) -> list[float]:
         shape.last_result_chars,
     )
     sizes = [_OTHER_SIZE * math.log1p(size) if size else 0.0 for size in others]
-    return [_PREDICTED * log_length, _QUESTION_SIZE * math.log1p(len(shape.prompt)), *sizes]
+    return [_QUESTION_SIZE * math.log1p(len(shape.prompt)), *sizes]

@@ -3,10 +3,11 @@
 import math
 import operator
 import threading
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from numbers import Real
+
+from cachetools import FIFOCache
 
 from outlen.common.classes import LABELS
 from outlen.errors import OutlenError, UsageError
@@ -22,7 +23,7 @@ from outlen.traces.record import Trace
 
 _LLM_SALT, _MOST_TOKENS = 1, 2**31
 _fields_of = operator.attrgetter(*Shape.__struct_fields__)  # a trace has others, which may have no hash
-_MOST_AWAITED = 512
+_MOST_AWAITED = 2048
 _MODEL_ANSWERS = 20  # the model's own probabilities fade out over so many answers
 
 
@@ -45,7 +46,8 @@ class Learner:
     It holds hashes and numbers for the latest few thousand answers, in memory only.
 
     Args:
-        model: What `outlen.load` or `outlen.follow` returns. What was learnt outlasts a follower's change of model.
+        model: What `outlen.load` or `outlen.follow` returns. When a follower changes its model, the old one no
+            longer counts, and what the answers showed is kept.
 
     Raises:
         UsageError: `model` is neither.
@@ -58,9 +60,9 @@ class Learner:
                 'Load one first: outlen.Learner(outlen.load("general")).'
             )
         self._source = model
-        self._current = self._anchor = self.model
+        self._current = self.model
         self._correction = Correction()
-        self._awaited: OrderedDict[int, Encoded] = OrderedDict()  # by a hash, so that `learn` need not read it again
+        self._awaited: FIFOCache[Hashable, Encoded] = FIFOCache(_MOST_AWAITED)
         self._lock = threading.Lock()
 
     def __repr__(self) -> str:
@@ -102,10 +104,7 @@ class Learner:
         """
         shape, turns = self._read(request, max_tokens, llm, thinking)
         encoded = self.encode(shape, turns, client)
-        with self._lock:
-            self._awaited[_hash_of(shape, client)] = encoded
-            if len(self._awaited) > _MOST_AWAITED:
-                self._awaited.popitem(last=False)
+        self.keep(_hash_of(shape, client), encoded)  # so that `learn` need not read it again
         return self.predict_encoded(encoded)
 
     def learn(
@@ -137,8 +136,7 @@ class Learner:
         if not (is_number and 0 <= output_tokens < _MOST_TOKENS):
             raise UsageError("output_tokens must be the answer's number of tokens, or None if the request failed.")
         shape, turns = self._read(request, None, llm, thinking)
-        with self._lock:
-            encoded = self._awaited.pop(_hash_of(shape, client), None)
+        encoded = self.take(_hash_of(shape, client))
         if encoded is None or encoded.model is not self.model:
             encoded = self.encode(shape, turns, client)
         self.learn_encoded(encoded, float(output_tokens), cut_off)
@@ -159,28 +157,34 @@ class Learner:
             return self._correction.scale(_key_of_llm(llm))
 
     def encode(self, shape: Shape, turns: Sequence[Turn] = (), client: str | None = None) -> Encoded:
-        """Read a request. This and the next two methods are for a caller that keeps no text while it waits."""
-        model, anchor = self._follow()
+        """Read a request. This and the methods after it are for a caller that keeps no text while it waits."""
+        model = self._follow()
         dictated, choices = bool(shape.ignore_eos), shape.n_choices or 1
         own = model.predict(shape, max_tokens=None if dictated else 0)
         if not (0 <= own.expected_tokens < math.inf and 0 <= own.p90_tokens < math.inf):
             raise OutlenError(f"{model.found.ref} predicted an impossible length. Train or pull it again.")
-        predicted = anchored = log_length(own.expected_tokens)
-        if anchor is not model and 0 <= (tokens := anchor.predict(shape, max_tokens=0).expected_tokens) < math.inf:
-            anchored = log_length(tokens)
-        context = context_of(shape)
+        predicted, context = log_length(own.expected_tokens), context_of(shape)
         features = Features(
             hashed_features(shape, turns),
-            sizes_of(shape, anchored),
+            sizes_of(shape),
             _key_of_llm(shape.llm),
             context,
             key_of(f"client {client}", context),
             predicted,
             log_length(own.p90_tokens) - predicted,
-            anchored,
         )
         least, most = (shape.min_tokens or 0) * choices, (shape.max_tokens or math.inf) * choices
         return Encoded(features, model, own, least, most, dictated, teaches=not dictated and choices == 1)
+
+    def keep(self, key: Hashable, request: Encoded) -> None:
+        """Hold a request until its answer comes. If too many never get one, the oldest are dropped."""
+        with self._lock:
+            self._awaited[key] = request
+
+    def take(self, key: Hashable) -> Encoded | None:
+        """Give back a request that `keep` holds."""
+        with self._lock:
+            return self._awaited.pop(key, None)
 
     def predict_encoded(self, request: Encoded) -> Prediction:
         """`predict`, for what `encode` returned."""
@@ -222,16 +226,16 @@ class Learner:
             shape = Shape(**fields)
         return shape, turns
 
-    def _follow(self) -> tuple[Model, Model]:
-        """The model in use, and the one whose errors the regression is fitted to."""
+    def _follow(self) -> Model:
+        """The model in use. If it is a new one, the correction is told first."""
         with self._lock:
             if (model := self.model) is not self._current:
                 self._current = model
-                if self._correction.answers() < FIRST_ANSWERS:  # too little to be worth running two models for
-                    self._anchor, self._correction = model, Correction()
+                if self._correction.answers() < FIRST_ANSWERS:  # too few to do without the model
+                    self._correction = Correction()
                 else:
                     self._correction.change_model()
-            return model, self._anchor
+            return model
 
 
 def _hash_of(shape: Shape, client: str | None) -> int:
