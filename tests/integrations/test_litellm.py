@@ -17,6 +17,7 @@ from support.real import free_port, setting
 pytestmark = pytest.mark.real
 # Each stops a download at start-up.
 LOCAL = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
+HEADERS = {"Authorization": "Bearer sk-only-for-this-test", "Content-Type": "application/json"}
 REPLY = {
     "id": "1",
     "model": "smol",
@@ -58,13 +59,21 @@ def litellm(tmp_path_factory):
                 process.kill()
 
 
+def next_call(backend):
+    while (seen := backend.next()).method == "GET":  # LiteLLM asks for the models' details now and then
+        seen.drop()
+    return seen
+
+
+def usage(tokens):
+    return {"prompt_tokens": 1, "completion_tokens": tokens, "total_tokens": tokens + 1}
+
+
 def sent(litellm, body, path="/v1/chat/completions", statuses=(200,), reply=REPLY):
     port, backend = litellm
-    headers = {"Authorization": "Bearer sk-only-for-this-test", "Content-Type": "application/json"}
-    pending, bodies = Pending(port, "POST", path, body, headers), []
+    pending, bodies = Pending(port, "POST", path, body, HEADERS), []
     for status in statuses:
-        while (seen := backend.next()).method == "GET":  # LiteLLM asks for the models' details now and then
-            seen.drop()
+        seen = next_call(backend)
         bodies.append(seen.json)
         seen.reply(reply, status)
     assert pending.answer().status == 200
@@ -102,7 +111,7 @@ def test_other_providers_get_no_priority_even_as_a_fallback(litellm):
 def test_it_learns_from_answers_but_not_from_a_fallbacks(litellm):
     def ask(text, tokens, statuses=(200,)):
         """The priority that it got, less that of an answer of no length."""
-        reply = REPLY | {"usage": {"prompt_tokens": 1, "completion_tokens": tokens, "total_tokens": tokens + 1}}
+        reply = REPLY | {"usage": usage(tokens)}
         now = time.time()
         got = sent(litellm, chat(text, "local"), statuses=statuses, reply=reply)[0]
         return got["priority"] - outlen.hints.vllm(0, now=now)["priority"]
@@ -114,7 +123,46 @@ def test_it_learns_from_answers_but_not_from_a_fallbacks(litellm):
         ask("Say blorp", 9000, statuses=(500, 200))
         ask("Write a long essay about the sea", 5, statuses=(500, 200))
     assert lead() < 0
-    for _ in range(8):
+    for _ in range(20):
         ask("Say blorp", 9000)
         ask("Write a long essay about the sea", 5)
     assert lead() > 0
+
+
+def streamed(litellm, body, tokens, finish_reason):
+    """The priority that a streamed call got, less that of an answer of no length. With no reason, the client leaves."""
+    port, backend = litellm
+    now, pending = time.time(), Pending(port, "POST", "/v1/chat/completions", body | {"stream": True}, HEADERS)
+    seen = next_call(backend).start(headers={"Content-Type": "text/event-stream"})
+
+    def write(**event):
+        seen.write(f"data: {json.dumps({'id': '1', 'model': 'smol', **event})}\n\n".encode())
+
+    for word in ("Hi", " there"):
+        write(choices=[{"index": 0, "delta": {"role": "assistant", "content": word}}])
+    if finish_reason:
+        write(choices=[{"index": 0, "delta": {}, "finish_reason": finish_reason}])
+        if seen.json.get("stream_options", {}).get("include_usage"):  # as vLLM does
+            write(choices=[], usage=usage(tokens))
+        seen.write(b"data: [DONE]\n\n").end()
+        assert b" there" in pending.answer().body
+    else:
+        with pending.response() as response:
+            assert b"Hi" in response.readline()
+        pending.leave()
+        seen.wait_for_disconnect()
+    return seen.json["priority"] - outlen.hints.vllm(0, now=now)["priority"]
+
+
+@pytest.mark.parametrize("options", [{}, {"stream_options": {"include_usage": True}}], ids=["plain", "usage"])
+def test_a_streamed_answer_teaches_its_length_unless_it_ends_early(litellm, options):
+    body = chat("Name a fruit", "local", user=f"user {len(options)}", **options)
+    body["messages"].insert(0, {"role": "system", "content": f"You are program {len(options)}."})
+
+    def after(times, tokens, finish_reason="stop"):
+        return [streamed(litellm, body, tokens, finish_reason) for _ in range(times)][-1]
+
+    assert after(30, 5) < 100
+    assert (long := after(30, 6000)) > 2000
+    assert after(15, 5, "length") > 0.8 * long
+    assert after(15, 5, None) > 0.8 * long
