@@ -13,7 +13,7 @@ from xgboost import XGBClassifier
 from outlen.common.classes import class_of
 from outlen.evaluation.assess import assess
 from outlen.evaluation.predictions import open_model, predict_traces
-from outlen.evaluation.verdict import judge
+from outlen.evaluation.verdict import give_verdict
 from outlen.model import lexical
 from outlen.traces.record import Trace
 from outlen.zoo.manifest import Data, Scales
@@ -118,7 +118,7 @@ def test_a_sure_but_tiny_gain_is_not_better_than_prompt_length(tmp_path):
     for gain, better in ((0.005, False), (0.05, True)):
         intervals = result.metrics.intervals | {"tau_gain": (gain / 2, gain * 2)}
         metrics = dataclasses.replace(result.metrics, tau_gain=gain, intervals=intervals)
-        verdict = judge(predictions, metrics, result.baselines["prompt_length"], result.groups, {}, None)
+        verdict = give_verdict(predictions, metrics, result.baselines["prompt_length"], result.groups, {}, None)
         assert verdict.better_than_prompt_length is better
 
 

@@ -11,11 +11,11 @@ from outlen.common.classes import LABELS
 from outlen.common.display import Table, number, shorten
 from outlen.common.times import Moment
 from outlen.errors import UsageError
-from outlen.evaluation.comparison import Baseline, Comparison, Difference, Estimates, compare, estimate
+from outlen.evaluation.comparison import Baseline, Comparison, Difference, Scorecard, compare, estimate
 from outlen.evaluation.drift import RecentChange, recent_change
 from outlen.evaluation.metrics import RESAMPLES, Band, Metrics, calibration, known_classes
 from outlen.evaluation.predictions import Predictions, Subject, open_model, predict_alike
-from outlen.evaluation.verdict import Breakdown, Verdict, breakdowns, judge
+from outlen.evaluation.verdict import Breakdown, Verdict, breakdowns, give_verdict
 from outlen.importing.read import Data
 from outlen.importing.select import choose
 from outlen.model.bare import BareModel
@@ -44,13 +44,13 @@ _COLUMNS = {
 }
 
 
-def _with_interval(record: Estimates | Baseline | Difference, name: str, spec: str) -> str:
+def _with_interval(record: Scorecard | Baseline | Difference, name: str, spec: str) -> str:
     text = number(getattr(record, name), spec)
     ends = [number(end, spec).rstrip("%") for end in record.intervals.get(name) or ()]
     return f"{text} ({ends[0]} to {ends[1]})" if len(set(ends)) == 2 else text
 
 
-def metrics_table(metrics: Estimates, baseline: Baseline) -> Table:
+def metrics_table(metrics: Scorecard, baseline: Baseline) -> Table:
     """The model's scores beside those of prompt length."""
     rows = [
         [
@@ -112,7 +112,7 @@ class Evaluation(Subject):
     """A model's scores on some traces. `dataclasses.asdict` gives what `outlen evaluate --json` prints."""
 
     groups: int  # how many independent prompts or conversations were scored
-    metrics: Estimates  # the scores that docs/evaluating.md defines, with their `intervals`
+    metrics: Scorecard  # the scores that docs/evaluating.md defines, with their `intervals`
     baselines: dict[str, Baseline]  # the scores of ordering by prompt length
     calibration: dict[str, list[Band]]  # for each class, the predicted chances beside how often they came true
     breakdown: dict[str, Breakdown]  # the scores for each LLM, source and kind
@@ -170,7 +170,7 @@ def assess(
         recent=recent,
         comparisons=[compare(predictions, other, seed, resamples) for other in against],
         notes=list(dict.fromkeys(note for one in (predictions, *against) for note in one.notes)),
-        verdict=judge(predictions, metrics, baseline, groups, breakdown, recent),
+        verdict=give_verdict(predictions, metrics, baseline, groups, breakdown, recent),
     )
 
 

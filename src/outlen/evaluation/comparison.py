@@ -6,7 +6,7 @@ own margin. Rivals are scored on the same resamples, so luck that they share can
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from outlen.traces.grouping import MIN_FAMILIES, families
 
 TAU_GAIN = 0.02
 """A smaller lead in tau is not worth telling a user about."""
-_ORDERING = ("tau", "tau_within_llm", "pair_accuracy")
+_TAUS = ("tau", "tau_within_llm")
+_ORDERING = (*_TAUS, "pair_accuracy")
 _OTHERS = ("mae_tokens", "median_error_tokens", "bias_tokens", "balanced_accuracy", "p90_coverage", "length_ratio")
 
 Change = Literal["better", "same", "worse"]
@@ -25,7 +26,7 @@ Intervals = dict[str, Interval | None]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimates(Metrics):
+class Scorecard(Metrics):
     """A model's metrics, with its gains over prompt length."""
 
     tau_gain: float | None
@@ -91,7 +92,7 @@ def deciding_tau(metrics: Metrics | Difference) -> tuple[str, str]:
 
 def estimate(
     predictions: Predictions, rows: Ints, family: Ints, seed: int = 0, resamples: int = RESAMPLES
-) -> tuple[Estimates, Baseline]:
+) -> tuple[Scorecard, Baseline]:
     """Score the model and prompt length on `rows`, with intervals. `family` covers every row of `predictions`."""
 
     def statistics(drawn: Ints) -> dict[str, float | None]:
@@ -103,23 +104,13 @@ def estimate(
     intervals = bootstrap(statistics, len(rows), family[rows], seed, resamples)
     own, length = predictions.metrics(rows), predictions.prompt_length_metrics(rows)
     theirs = {name: intervals.pop(f"baseline_{name}") for name in _ORDERING}
-    gains = _gains(own, length)
-    return (
-        Estimates(
-            **vars(own),
-            tau_gain=gains["tau_gain"],
-            tau_within_llm_gain=gains["tau_within_llm_gain"],
-            intervals=intervals,
-        ),
-        Baseline(length.tau, length.tau_within_llm, length.pair_accuracy, theirs),
-    )
+    baseline = Baseline(length.tau, length.tau_within_llm, length.pair_accuracy, theirs)
+    return Scorecard(**vars(own), **_gains(own, length), intervals=intervals), baseline
 
 
-def _gains(own: Metrics, length: Metrics) -> dict[str, float | None]:
-    return {
-        "tau_gain": _minus(own.tau, length.tau or 0.0),  # a baseline with no order to offer is as good as a coin
-        "tau_within_llm_gain": _minus(own.tau_within_llm, length.tau_within_llm or 0.0),
-    }
+def _gains(own: Metrics, length: Metrics) -> dict[str, Any]:
+    """The model's lead over prompt length. A baseline with no order to offer is as good as a coin."""
+    return {f"{name}_gain": _minus(getattr(own, name), getattr(length, name) or 0.0) for name in _TAUS}
 
 
 def _minus(ours: float | None, theirs: float | None) -> float | None:

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from outlen.evaluation.comparison import Estimates, estimate, judge_gain
+from outlen.evaluation.comparison import Scorecard, estimate, judge_gain
 from outlen.evaluation.metrics import RESAMPLES, Flags, Floats, Interval, Ints, Metrics
 from outlen.evaluation.predictions import Predictions
 from outlen.traces.grouping import MIN_REQUESTS
@@ -31,8 +31,8 @@ class RecentChange:
     """The newest traces, from a moment at which the predictions got worse."""
 
     since: str
-    metrics: Estimates
-    before: Estimates
+    metrics: Scorecard
+    before: Scorecard
     changes: list[str]
 
 
@@ -125,7 +125,7 @@ def _may_be_worse(before: Metrics, after: Metrics) -> bool:
     return level_moved(1.0, after.length_ratio or 1.0) or order_fell(before.tau or 0.0, after.tau or 0.0)
 
 
-def _changes(before: Estimates, after: Estimates) -> list[str]:
+def _changes(before: Scorecard, after: Scorecard) -> list[str]:
     found, then, now = [], before.length_ratio, after.length_ratio
     # Answers that move towards their predictions are no reason to retrain.
     if then and now and _is_off(after, 1.0) and _is_off(after, then) and (now > 1) == (now > then):
@@ -137,13 +137,13 @@ def _changes(before: Estimates, after: Estimates) -> list[str]:
     return found
 
 
-def _is_off(metrics: Estimates, level: float) -> bool:
+def _is_off(metrics: Scorecard, level: float) -> bool:
     """Whether actual over expected tokens is surely far from `level`."""
     ratio, interval = metrics.length_ratio, metrics.intervals["length_ratio"]
     return ratio is not None and interval is not None and level_moved(level, ratio, interval=interval)
 
 
-def degradation(metrics: Estimates, predictions: Predictions) -> list[str]:
+def degradation(metrics: Scorecard, predictions: Predictions) -> list[str]:
     """A sentence for each way in which the predictions are worse than the manifest promised."""
     promised = predictions.manifest.metrics.get(predictions.subject.variant, {}) if predictions.manifest else {}
     found = []
@@ -164,7 +164,7 @@ def degradation(metrics: Estimates, predictions: Predictions) -> list[str]:
     return found
 
 
-def traffic_changes(metrics: Estimates, groups: int, predictions: Predictions) -> list[str]:
+def traffic_changes(metrics: Scorecard, groups: int, predictions: Predictions) -> list[str]:
     """A sentence for each way in which the traffic is unlike the training data. The model may cope with them."""
     if predictions.manifest is None:
         return []

@@ -137,12 +137,13 @@ def predict_alike(
     elif unseen.known:
         notes.append(f"Left out {unseen.known:,} of {len(usable):,} rows: {who} was trained on their requests.")
     notes += unseen.notes
-    left_out = LeftOut(failed, len(unseen.trained))
-    overlaps = [int(one.seen.sum()) if one.exact else None for one in unseen.overlaps]
-    runs = [(model, overlap, False) for model, overlap in zip(models, overlaps, strict=True)]
+    found = [
+        _predictions(model, unseen, overlap, failed, notes)
+        for model, overlap in zip(models, unseen.overlaps, strict=True)
+    ]
     if adapt:
-        runs.insert(0, (models[0], overlaps[0], True))
-    return [_predictions(model, unseen, overlap, left_out, notes, adapts) for model, overlap, adapts in runs]
+        found.insert(0, _predictions(models[0], unseen, unseen.overlaps[0], failed, notes, adapts=True))
+    return found
 
 
 @dataclass(frozen=True)
@@ -215,7 +216,7 @@ def _name(model: Model | BareModel) -> str:
 
 
 def _predictions(
-    model: Model | BareModel, unseen: Unseen, overlap: int | None, left_out: LeftOut, notes: list[str], adapts: bool
+    model: Model | BareModel, unseen: Unseen, overlap: Overlap, failed: int, notes: list[str], adapts: bool = False
 ) -> Predictions:
     rows = unseen.rows
     outputs = _predict(model, rows, adapts) if isinstance(model, Model) else model.run(trace.prompt for trace in rows)
@@ -243,8 +244,8 @@ def _predictions(
             variant=model.variant,
             thresholds=thresholds,
             rows=len(rows),
-            trained_on_rows=overlap,
-            left_out=left_out,
+            trained_on_rows=int(overlap.seen.sum()) if overlap.exact else None,
+            left_out=LeftOut(failed, len(unseen.trained)),
         ),
         notes=list(notes),
         trained_traces=unseen.trained,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from outlen.evaluation.comparison import TAU_GAIN, Baseline, Estimates, deciding_tau, judge_gain
+from outlen.evaluation.comparison import TAU_GAIN, Baseline, Scorecard, deciding_tau, judge_gain
 from outlen.evaluation.drift import RecentChange, degradation, traffic_changes
 from outlen.evaluation.metrics import Metrics
 from outlen.evaluation.predictions import Predictions
@@ -51,9 +51,9 @@ class Breakdown:
     within_prompt_length_tau: float | None
 
 
-def judge(
+def give_verdict(
     predictions: Predictions,
-    metrics: Estimates,
+    metrics: Scorecard,
     baseline: Baseline,
     groups: int,
     breakdown: Mapping[str, Breakdown],
@@ -106,7 +106,7 @@ def is_reliable(manifest: Manifest) -> bool:
     return beats_chance(manifest.metrics.get(manifest.default_variant, {})) and not card.baseline_warning(manifest)
 
 
-def _against_prompt_length(metrics: Estimates, baseline: Baseline, groups: int) -> tuple[bool | None, str]:
+def _against_prompt_length(metrics: Scorecard, baseline: Baseline, groups: int) -> tuple[bool | None, str]:
     """Whether the model beats both prompt length and chance, and a sentence that says so."""
     name, within = deciding_tau(metrics)
     tau, tau_interval = getattr(metrics, name), metrics.intervals[name]
@@ -130,7 +130,7 @@ def _against_prompt_length(metrics: Estimates, baseline: Baseline, groups: int) 
     return False, f"Not better than {rival}: {figures}"
 
 
-def _mixtures(metrics: Estimates, breakdown: Mapping[str, Breakdown]) -> list[str]:
+def _mixtures(metrics: Scorecard, breakdown: Mapping[str, Breakdown]) -> list[str]:
     """A sentence for each mixture whose parts score well below the whole."""
     return [
         f"The mixture flatters it: within {_PLURALS[name]}, tau averages {found.within_tau:.2f} "

@@ -23,6 +23,7 @@ class Scored(NamedTuple):
     tokens: int
     cut_off: bool
     llm: str  # its `llm_key`
+    model: str
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class AdaptingStatus:
         """Tau over the latest answers, with the learner and without."""
         if not self.latest:
             return None, None
-        served, own, tokens, cut_off, _ = zip(*self.latest, strict=True)
+        served, own, tokens, cut_off, *_ = zip(*self.latest, strict=True)
         return tau_or_none(served, tokens, cut_off), tau_or_none(own, tokens, cut_off)
 
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 KEPT_RUNS = 200
-"""For each domain, in the local database. A team's server is its keeper's to tidy."""
+"""For each domain."""
 PURGE_BATCH = 20
 """Purging starts a process, so it waits until this many runs are due."""
 _PURGE_TIMEOUT_S = 600
@@ -37,7 +37,7 @@ Outcome = Literal["promoted", "kept", "waiting", "paused", "failed"]
 
 
 @dataclass(frozen=True)
-class Attempt:
+class RefreshAttempt:
     """What one refresh did. Its fields are the keys of `outlen refresh --json`."""
 
     domain: str
@@ -69,7 +69,7 @@ class Attempt:
 class State:
     """What a domain's refreshes remember. Losing it costs one needless attempt: all that must last is in the zoo."""
 
-    last: Attempt | None = None  # the latest that trained
+    last: RefreshAttempt | None = None  # the latest that trained
     marks: dict[str, Mark] = field(default_factory=dict)  # how far it got, for each choice of zoo and traces
 
 
@@ -113,29 +113,30 @@ def log_attempt(
         )
         log_values(client, run, params, numbers)
         client.set_terminated(run, "FAILED" if tags["outcome"] == "failed" else "FINISHED")
-        if is_local(tracking_uri()):
-            _purge_old_runs(client, experiment, domain)
+        _delete_old_runs(client, experiment, domain)
         return run
 
 
-def _purge_old_runs(client: "MlflowClient", experiment: str, domain: str) -> None:
-    """Delete the domain's oldest attempts for good, with `mlflow gc`. The client's `delete_run` only hides a run."""
+def _delete_old_runs(client: "MlflowClient", experiment: str, domain: str) -> None:
+    """Delete the domain's oldest attempts. That only hides them, so `mlflow gc` then purges the local database."""
     from mlflow.entities import ViewType
 
-    runs = client.search_runs([experiment], f"tags.`outlen.refresh` = '{domain}'", ViewType.ALL)
+    uri = tracking_uri()
+    view = ViewType.ALL if is_local(uri) else ViewType.ACTIVE_ONLY
+    runs = client.search_runs([experiment], f"tags.`outlen.refresh` = '{domain}'", view)
     old = [run.info.run_id for run in runs[KEPT_RUNS:]]  # the newest come first
     if len(old) < PURGE_BATCH:
         return
     for run in old:
         client.delete_run(run)
+    if not is_local(uri):  # a team's server is its keeper's to purge
+        return
     # Unless it is told which experiments and models to purge, gc purges all that the user has hidden and may want
     # back. So it is given an empty one of each.
     empty_experiment = experiment_id(client, f"outlen/{domain}/purge")
     empty_model = client.create_logged_model(empty_experiment).model_id
     client.delete_logged_model(empty_model)
     client.delete_experiment(empty_experiment)
-
-    uri = tracking_uri()
     command = [sys.executable, "-P", "-m", "mlflow", "gc", "--backend-store-uri", uri, "--tracking-uri", uri]
     command += ["--run-ids", ",".join(old), "--experiment-ids", empty_experiment, "--logged-model-ids", empty_model]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_PURGE_TIMEOUT_S)

@@ -20,7 +20,7 @@ import msgspec
 from outlen.common.display import plural
 from outlen.common.home import domain_dir
 from outlen.errors import OutlenError
-from outlen.learning.attempts import Attempt
+from outlen.learning.attempts import RefreshAttempt
 from outlen.learning.refresh import RefreshOptions, refresh
 from outlen.traces.prune import prune
 from outlen.traces.record import Trace
@@ -33,7 +33,7 @@ TIMEOUT_S = 3600.0
 _POLL_S = 0.1
 
 
-def run_child(options: RefreshOptions, stopping: threading.Event, note: Callable[[str], None]) -> Attempt:
+def run_child(options: RefreshOptions, stopping: threading.Event, note: Callable[[str], None]) -> RefreshAttempt:
     """Refresh in a child process, until it ends or `stopping` is set. `note` gets its lines for the log."""
     try:
         with tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, ignore_cleanup_errors=True) as scratch:
@@ -42,16 +42,16 @@ def run_child(options: RefreshOptions, stopping: threading.Event, note: Callable
         return _failed(options, f"could not start ({error})")
     for line in output.splitlines():
         with suppress(msgspec.DecodeError):
-            printed: str | Attempt = msgspec.json.decode(line, type=str | Attempt)
-            if isinstance(printed, Attempt):
+            printed: str | RefreshAttempt = msgspec.json.decode(line, type=str | RefreshAttempt)
+            if isinstance(printed, RefreshAttempt):
                 return printed
             note(printed)
     return _failed(options, ending)
 
 
-def _failed(options: RefreshOptions, ending: str) -> Attempt:
+def _failed(options: RefreshOptions, ending: str) -> RefreshAttempt:
     advice = f"To see why, run: outlen refresh --domain {options.domain}"
-    return Attempt(options.domain, "failed", f"Training {ending}. {advice}")
+    return RefreshAttempt(options.domain, "failed", f"Training {ending}. {advice}")
 
 
 def _supervise(line: bytes, scratch: str, stopping: threading.Event) -> tuple[bytes, str]:
@@ -124,12 +124,12 @@ def _kept_age_s(file: Path) -> float:
     return age_s
 
 
-def _attempt(options: RefreshOptions) -> Attempt:
+def _attempt(options: RefreshOptions) -> RefreshAttempt:
     """Refresh, and report any error as a failed attempt."""
     try:
         return refresh(options)
     except (OutlenError, OSError) as error:
-        return Attempt(options.domain, "failed", str(error))
+        return RefreshAttempt(options.domain, "failed", str(error))
     except Exception as error:  # its message could quote a prompt
         return _failed(options, f"failed ({type(error).__name__})")
 

@@ -11,7 +11,15 @@ from outlen.common.display import plural
 from outlen.common.home import DEFAULT_MODEL, check_name, private_dir
 from outlen.common.times import now, period
 from outlen.errors import OutlenError, UsageError, needs_extra
-from outlen.learning.attempts import Attempt, State, deployment_id, log_attempt, read_state, state_dir, write_state
+from outlen.learning.attempts import (
+    RefreshAttempt,
+    State,
+    deployment_id,
+    log_attempt,
+    read_state,
+    state_dir,
+    write_state,
+)
 from outlen.learning.judging import judge
 from outlen.learning.recent import MIN_COMPARED, WINDOW, Mark, RecentTraces, RefreshRows, read_recent, split
 from outlen.model.model import Model
@@ -69,7 +77,7 @@ def starting_model(options: RefreshOptions) -> Found:
     return resolve(options.start, options.zoo)
 
 
-def refresh(options: RefreshOptions, say: Callable[[str], None] = lambda _: None) -> Attempt:
+def refresh(options: RefreshOptions, say: Callable[[str], None] = lambda _: None) -> RefreshAttempt:
     """Train on the domain's recent traces, promote the result if it is better, and return what happened.
 
     `say` is given progress lines. A second refresh of the domain waits for the first, and then finds nothing new.
@@ -105,11 +113,11 @@ class _Refresh:
         self.listing = store.index(missing_ok=True).listing(self.domain)  # as it was before training
         self.present, self.load_error = self._load_present()
 
-    def run(self) -> Attempt:
+    def run(self) -> RefreshAttempt:
         """Train, unless it is paused or too little is new."""
         options = self.options
         if reason := self._why_paused():
-            return Attempt(self.domain, "paused", reason, self.present.found.ref)
+            return RefreshAttempt(self.domain, "paused", reason, self.present.found.ref)
         if not options.learning and not domain_files(self.domain):
             raise OutlenError(
                 f"There are no traces for '{self.domain}'. Record some with `outlen serve --domain {self.domain} ...`, "
@@ -119,7 +127,7 @@ class _Refresh:
         recent = read_recent(self.domain, options.since, options.until, options.file, self.say)
         marks = read_state(self.domain).marks
         choice = repr((self.store.location, options.since, options.until, options.file))
-        attempt = Attempt(self.domain, "waiting", "", self.present.found.ref, len(recent.traces))
+        attempt = RefreshAttempt(self.domain, "waiting", "", self.present.found.ref, len(recent.traces))
         if too_soon := _too_soon(options, recent, None if self.forced else marks.get(choice)):
             reason, due_in = too_soon
             return replace(attempt, reason=reason, due_in=due_in)
@@ -175,7 +183,7 @@ class _Refresh:
         zoo = ["--zoo", self.options.zoo] if self.options.zoo else []
         return shlex.join(["outlen", "refresh", "--domain", self.domain, flag, *zoo])
 
-    def _train_and_promote(self, attempt: Attempt, rows: RefreshRows) -> Attempt:
+    def _train_and_promote(self, attempt: RefreshAttempt, rows: RefreshRows) -> RefreshAttempt:
         """Train a candidate and compare it with the present model. If it wins, publish it and move the alias."""
         trained = self._train(rows)
         earlier = rows.training if self.options.adapt else None
@@ -245,7 +253,7 @@ class _Refresh:
         move = Move(PRODUCTION, version, previous, "refresh", now(), reason, deployment, starting_model=start)
         return aliases.move_if_unchanged(self.store, self.domain, move, self.listing)
 
-    def _record(self, attempt: Attempt, marks: dict[str, Mark]) -> Attempt:
+    def _record(self, attempt: RefreshAttempt, marks: dict[str, Mark]) -> RefreshAttempt:
         """Save the state and log to MLflow. A failure is a warning, since it must not hide what the alias did."""
         try:
             write_state(self.domain, State(attempt, marks))

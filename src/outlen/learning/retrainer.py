@@ -13,12 +13,11 @@ from pathlib import Path
 from typing import Protocol, Self
 
 from outlen.common.display import plural
-from outlen.common.home import DEFAULT_MODEL
 from outlen.errors import OutlenError, needs_extra
 from outlen.evaluation.drift import level_moved, order_fell
 from outlen.evaluation.metrics import kendall_tau
 from outlen.learning.adapting import Scored
-from outlen.learning.attempts import Attempt, read_state
+from outlen.learning.attempts import RefreshAttempt, read_state
 from outlen.learning.background import MAX_BYTES, RETAIN_DAYS, learn_file, run_child
 from outlen.learning.refresh import RefreshOptions, starting_model
 from outlen.model.following import Follower
@@ -26,7 +25,7 @@ from outlen.model.verify import load_checked
 from outlen.traces.store import domain_files
 from outlen.zoo.aliases import PRODUCTION
 from outlen.zoo.index import Ref
-from outlen.zoo.resolve import Found, given, resolve_in, writable_zoo
+from outlen.zoo.resolve import Found, resolve_in, writable_zoo
 
 POLL_S, REST_S = 0.5, 3.0
 RETRY_S, MAX_RETRY_S = 30.0, 3600.0
@@ -66,7 +65,7 @@ class LearningStatus:
     refreshing: bool  # a child is running, or about to
     due_in: int | None  # further traces before the next attempt; None while paused, and after a failure
     obstacle: str  # a rollback, another deployment, or traces that cannot be trained on; empty if there is none
-    last: Attempt | None  # the latest that trained or failed, even before this server started
+    last: RefreshAttempt | None  # the latest that trained or failed, even before this server started
 
     def sentences(self) -> list[str]:
         """The status in words."""
@@ -96,6 +95,8 @@ class _DriftWatch:
         if self.found or not latest or latest[-1] is self.seen:
             return self.found
         self.seen = latest[-1]
+        # A new model has a level of its own.
+        latest = [one for one in latest if one.model == self.seen.model][-2 * DRIFT_ANSWERS :]
         for llm, now in _scales(latest):
             first = self.scales.setdefault(llm, now)
             self.found |= level_moved(first, now, DRIFT_FACTOR)
@@ -117,28 +118,12 @@ def _scales(latest: Sequence[Scored]) -> Iterator[tuple[str, float]]:
             yield llm, max(sum(min(one.tokens, most) for one in own), 1) / max(sum(one.own for one in own), 1)
 
 
-def learning_options(
-    domain: str, *, zoo: str | None, model: str | None, variant: str | None, file: Path | None, trim: bool, adapt: bool
-) -> RefreshOptions:
-    """The options of a server's refreshes. Raises OutlenError now for whatever would make every one of them fail."""
+def check_can_train() -> None:
+    """Raise OutlenError now if the `train` extra is missing, which would make every refresh fail."""
     with needs_extra("train"):
         for library in _TRAINING_LIBRARIES:  # found but not loaded: they are large, and only the child uses them
             if not (spec := find_spec(library)) or not spec.origin:
                 raise ModuleNotFoundError(name=library)
-    writable_zoo(zoo)
-    if not model or model in (domain, f"{domain}@{PRODUCTION}"):
-        model = DEFAULT_MODEL
-    recorded = str(file.absolute()) if file else None
-    return RefreshOptions(
-        domain=domain,
-        zoo=given(zoo),
-        learning=True,
-        start=model,
-        variant=variant,
-        file=recorded,
-        trim=trim,
-        adapt=adapt,
-    )
 
 
 def follow_learnt(options: RefreshOptions, notices: OperatorLog, interval: float) -> Follower:
@@ -166,16 +151,19 @@ def follow_learnt(options: RefreshOptions, notices: OperatorLog, interval: float
 class Retrainer:
     """Refreshes in the background while it is entered, whenever the traces have grown or predictions have drifted.
 
-    `observe` and `status` belong to the event loop, and the rest to a thread.
+    The server keeps its latest answers in `answers`. `status` belongs to the event loop, and the rest to a thread.
     """
 
     def __init__(
-        self, options: RefreshOptions, follower: Follower, notices: OperatorLog, recorder: RecordedFile
+        self,
+        options: RefreshOptions,
+        follower: Follower,
+        notices: OperatorLog,
+        recorder: RecordedFile,
+        answers: deque[Scored],
     ) -> None:
         self._options, self._follower, self._notices, self._recorder = options, follower, notices, recorder
-        self._store = writable_zoo(options.zoo)
-        self._watched = follower.model
-        self._latest: deque[Scored] = deque(maxlen=2 * DRIFT_ANSWERS)
+        self._store, self._answers = writable_zoo(options.zoo), answers
         self._last = read_state(options.domain).last
         self._obstacle, self._running = "", True
         self._due_at: int | None = 0  # in usable traces that this server has written
@@ -196,13 +184,6 @@ class Retrainer:
     def __exit__(self, *_: object) -> None:
         self._stopping.set()
         self._thread.join(10)
-
-    def observe(self, answer: Scored) -> None:
-        """Note an answer beside its prediction, to watch for drift."""
-        if self._watched is not self._follower.model:  # a new model has a level of its own
-            self._watched = self._follower.model
-            self._latest.clear()
-        self._latest.append(answer)
 
     def status(self) -> LearningStatus:
         """What it is doing now, and what it did last."""
@@ -237,7 +218,7 @@ class Retrainer:
                 retry_s = RETRY_S
                 early = self._wait(others, time.monotonic() - began, attempt.outcome == "waiting")
 
-    def _report(self, attempt: Attempt) -> None:
+    def _report(self, attempt: RefreshAttempt) -> None:
         """Log an attempt, and keep it for `status`. An obstacle is logged only when it is new."""
         if attempt.warnings:
             self._notices.warn("learn", " ".join(attempt.warnings))
@@ -261,7 +242,7 @@ class Retrainer:
                 return False
             if now - ended > DAY_S:
                 return True
-            drifted = self._due_at and drift.check(self._latest.copy())
+            drifted = self._due_at and drift.check(self._answers.copy())
             # Growth slows down by itself. These two do not, so they leave the machine alone for as long as it took.
             if now - ended < min(took_s, MAX_RETRY_S):
                 continue

@@ -16,7 +16,7 @@ from outlen.errors import UsageError
 from outlen.learning.adapting import AdaptingStatus, Scored, rebuild
 from outlen.learning.background import learn_file
 from outlen.learning.refresh import RefreshOptions
-from outlen.learning.retrainer import LearningStatus, Retrainer, follow_learnt, learning_options
+from outlen.learning.retrainer import LearningStatus, Retrainer, check_can_train, follow_learnt
 from outlen.model.adapting.learner import Encoded, Learner
 from outlen.model.following import Follower, follow
 from outlen.model.model import Model, Prediction
@@ -31,6 +31,8 @@ from outlen.proxy.notices import Notices
 from outlen.proxy.options import ServeOptions
 from outlen.proxy.recording.recorder import Recorder
 from outlen.traces.record import Trace
+from outlen.zoo.aliases import PRODUCTION
+from outlen.zoo.resolve import given
 
 FOLLOW_EVERY_S = 5.0
 _MAX_NOTICES = 100
@@ -51,11 +53,16 @@ class Predicting:
     """
 
     def __init__(
-        self, follower: Follower, notices: Notices, learner: Learner | None = None, retrainer: Retrainer | None = None
+        self,
+        follower: Follower,
+        notices: Notices,
+        latest: deque[Scored],
+        learner: Learner | None,
+        retrainer: Retrainer | None,
     ) -> None:
         self._follower, self._notices, self._learner, self._retrainer = follower, notices, learner, retrainer
         self._llms: set[str] = set()
-        self._latest: deque[Scored] = deque(maxlen=_SCORED)
+        self._latest = latest
 
     @property
     def model(self) -> Model:
@@ -112,9 +119,8 @@ class Predicting:
         if self._learner and isinstance(prediction, _Adapted):
             self._learner.learn_encoded(prediction.request, tokens, answer.censored)
             own = min(prediction.request.own.expected_tokens, prediction.request.most)
-        self._latest.append(Scored(prediction.expected_tokens, own, tokens, answer.censored, llm_key(shape.llm or "")))
-        if self._retrainer:
-            self._retrainer.observe(self._latest[-1])
+        llm, model = llm_key(shape.llm or ""), self.model.found.ref
+        self._latest.append(Scored(prediction.expected_tokens, own, tokens, answer.censored, llm, model))
 
     def _warn_if_unknown(self, llm: str) -> None:
         if (key := llm_key(llm)) in self._llms or len(self._llms) >= _MAX_NOTICES:
@@ -136,15 +142,18 @@ def recording_for(options: ServeOptions) -> ServeOptions:
 
 
 def _refresh_options(options: ServeOptions) -> RefreshOptions:
-    """The options of the server's refreshes. Raises OutlenError for whatever would make every one of them fail."""
-    return learning_options(
-        options.domain or "",
-        zoo=options.zoo,
-        model=options.model,
-        variant=options.variant,
-        file=options.record,
-        trim=options.record is None and options.retain is None,
+    """The options of the server's refreshes."""
+    domain = options.domain or ""
+    is_learnt = options.model in (domain, f"{domain}@{PRODUCTION}")  # which cannot be what it starts from
+    return RefreshOptions(
+        domain=domain,
+        zoo=given(options.zoo),
+        learning=True,
         adapt=options.adapt,
+        start=options.model if options.model and not is_learnt else DEFAULT_MODEL,
+        variant=options.variant,
+        file=str(options.record.absolute()) if options.record else None,
+        trim=options.record is None and options.retain is None,
     )
 
 
@@ -152,11 +161,12 @@ def _refresh_options(options: ServeOptions) -> RefreshOptions:
 def open_predicting(options: ServeOptions, recorder: Recorder | None, notices: Notices) -> Iterator[Predicting]:
     """Load and follow the predictor. Enter this before the event loop and the recorder start, and leave it after."""
     with _library_log(notices), ExitStack() as stack:
-        retrainer = None
+        retrainer, latest = None, deque[Scored](maxlen=_SCORED)
         if options.learn and recorder:
+            check_can_train()
             learning = _refresh_options(options)
             follower = stack.enter_context(follow_learnt(learning, notices, FOLLOW_EVERY_S))
-            retrainer = Retrainer(learning, follower, notices, recorder)
+            retrainer = Retrainer(learning, follower, notices, recorder, latest)
         else:
             model = options.model or DEFAULT_MODEL
             follower = follow(model, zoo=options.zoo, variant=options.variant, interval=FOLLOW_EVERY_S)
@@ -166,7 +176,7 @@ def open_predicting(options: ServeOptions, recorder: Recorder | None, notices: N
             _rebuild(learner, recorder.path, options.domain, notices)
         if retrainer:
             stack.enter_context(retrainer)
-        yield Predicting(follower, notices, learner, retrainer)
+        yield Predicting(follower, notices, latest, learner, retrainer)
 
 
 def _rebuild(learner: Learner, file: Path, domain: str | None, notices: Notices) -> None:
