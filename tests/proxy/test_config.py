@@ -171,7 +171,7 @@ def test_edits_under_traffic_lose_nothing_and_a_bad_one_changes_nothing(tmp_path
             logs("line 4: This is not valid TOML")
             until(lambda: "line 4" in page(), "the refusal on the page")
             shown = page()
-            file.write_text("")
+            file.write_text("\ufeff\r\n", "utf-8")
             logs("is empty")
             file.unlink()
             logs("Cannot read")

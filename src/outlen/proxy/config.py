@@ -9,6 +9,7 @@ import signal
 import threading
 import tomllib
 from bisect import bisect_left
+from codecs import BOM_UTF8
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -243,7 +244,7 @@ def _reload(file: ConfigFile, data: bytes | None, clients: Clients, notices: Not
     """Use a good file's clients, and return what keeps the rest from being used."""
     try:
         data = file.read() if data is None else data  # to learn why it cannot be read
-        if file.data and not data:  # a save that failed leaves it so
+        if file.data and not data.removeprefix(BOM_UTF8).strip():  # a save that failed leaves it so
             raise UsageError(f"{file.path} is empty.")
         config = file.parse(data)
     except UsageError as error:
