@@ -33,6 +33,13 @@ def test_clients_differ_by_key_user_and_address():
     assert label({}, "\ud800")  # JSON can hold half a character
 
 
+@pytest.mark.parametrize("sent", ["zoe@example.org", "ZOE@example.org"])
+def test_an_e_mail_address_matches_in_any_case(sent):
+    clients = Clients(b"s", ["user:Zoe@Example.org=low"])
+    assert clients.identify({"X-OpenWebUI-User-Email": sent}, None, None).priority.name == "low"
+    assert clients.identify({}, "zoey@example.org", None).priority.name == "normal"
+
+
 def test_a_label_cannot_be_tested_without_the_homes_secret():
     secret = load_secret(NOTICES)
     assert secret == load_secret(NOTICES) and len(secret) >= 32

@@ -66,7 +66,7 @@ def parse_selector(kind: str, value: str) -> Selector:
         raise ValueError("key must be an API key. Placeholders such as ollama count as none.")
     if kind == "user":
         if value:
-            return Selector(kind, value)
+            return Selector(kind, _plain_user(value))
         raise ValueError("user must be a user's name, e-mail address or id.")
     if kind == "address":
         if network := parse_network(value):
@@ -75,6 +75,11 @@ def parse_selector(kind: str, value: str) -> Selector:
     if value == _ANYONE or _LABEL.fullmatch(value):
         return Selector("label", value)
     raise ValueError("label must be one from `outlen waits`, such as key-1a2b3c4d, or * for all.")
+
+
+def _plain_user(name: str) -> str:
+    """An e-mail address means the same in any case, and Open WebUI sends it in lower case."""
+    return name.lower() if "@" in name else name
 
 
 class Clients:
@@ -134,7 +139,8 @@ class Clients:
         A client is a key, or without one an address. Each user that it names counts apart.
         """
         names = (*map(headers.get, _USER_HEADERS), unquote(headers.get(_QUOTED_USER_HEADER, "")), user)
-        users = [self._hash("user", name) for name in names if name]
+        spellings = dict.fromkeys(each for name in names if name for each in (name, _plain_user(name)))
+        users = [self._hash("user", name) for name in spellings]
         sources = [self._address(peer or "")]
         if key := api_key(headers):
             sources.insert(0, self._hash("key", key))
