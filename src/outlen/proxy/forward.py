@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aiohttp import web
@@ -17,6 +17,7 @@ from outlen.proxy.http.guard import HostGuard, Network, client_address, is_withi
 from outlen.proxy.http.intake import Uploads, make_call
 from outlen.proxy.http.relay import Refusal, headers_for, invite_body, relay, relay_websocket
 from outlen.proxy.notices import Notices
+from outlen.proxy.outcomes import Outcome, failure_cause, refusal_cause
 from outlen.proxy.recording.recorder import Recorder, safe_error
 
 _REPLICA_ROUTE = re.compile(r"/outlen/replicas/([0-9]{1,6})(/.*)")
@@ -27,11 +28,17 @@ class Proxy:
     """Checks each request, and then answers it itself, passes it through, or treats it as a generation."""
 
     def __init__(
-        self, gate: Gate, guard: HostGuard, notices: Notices, recorder: Recorder | None, proxies: Sequence[Network] = ()
+        self,
+        gate: Gate,
+        guard: HostGuard,
+        notices: Notices,
+        recorder: Recorder | None,
+        proxies: Sequence[Network] = (),
+        on_outcome: Callable[[Outcome], None] = lambda outcome: None,
     ) -> None:
         self._gate, self._pool, self._guard = gate, gate.pool, guard
         self._proxies, self._told_of_proxy = proxies, False
-        self._notices, self._recorder = notices, recorder
+        self._notices, self._recorder, self._on_outcome = notices, recorder, on_outcome
         self._uploads, self._access = Uploads(gate.check_room), gate.access
         self._draining = False
         self.ended = {"ok": 0, "error": 0, "cancelled": 0}  # generation requests
@@ -50,6 +57,9 @@ class Proxy:
         try:
             return await self._route(request)
         except Refusal as refused:
+            # A front end that is refused by its host name cannot list the LLMs, and so never asks for an answer.
+            if refused.code == "host_not_allowed" or (self._pool.replicas and protocol_for(request.path)):
+                self._on_outcome(Outcome(time.time(), refusal_cause(refused)))
             response = refused.response(request.path, details=self._access.sees_details(request))
             if refused.code not in ("host_not_allowed", "bad_path"):
                 response = await self._access.with_cors(request, response, _path(request))
@@ -169,15 +179,19 @@ class Proxy:
         if call.previous_response_id:
             call.pinned = pool.responses.get(call.previous_response_id)
         remote = next((each for each in pool.replicas if each.is_remote(call.llm) and each in pool.usable()), None)
+        is_refused = False
         try:
             answer = await Sender(self._gate, self._notices, request, call, path).send(remote)
             return await self._deliver(request, call, answer, queued=not remote)
         except Refusal as refused:
+            is_refused = True
             call.finish(error=f"HTTP {refused.status}: {refused}")
             raise
         finally:
             call.finish(cancelled=True)
             self.ended[call.reply.status] += 1
+            if not is_refused:
+                self._on_outcome(Outcome(time.time(), failure_cause(call)))
             if not remote:
                 self._gate.leave(call)
             self._record(call)

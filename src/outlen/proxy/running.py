@@ -6,6 +6,7 @@ import ipaddress
 import logging
 import signal
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 
@@ -20,7 +21,9 @@ from outlen.proxy.http.failover import Gate
 from outlen.proxy.http.guard import host_guard, parse_listen, parse_proxies
 from outlen.proxy.notices import Notices
 from outlen.proxy.options import ServeOptions
+from outlen.proxy.outcomes import Outcome
 from outlen.proxy.queue.clients import Clients, load_secret
+from outlen.proxy.queue.snapshot import WINDOW
 from outlen.proxy.recording.recorder import Recorder
 
 DRAIN_S = 300
@@ -42,6 +45,7 @@ class Listener:
         self._guard, self._proxies = host_guard(host, options.allow_host), parse_proxies(options.trust_proxy)
         self.clients = Clients(load_secret(notices), options.priority, options.allow_high)
         self.recorder = Recorder(options, notices, self.clients.label) if options.records else None
+        self.outcomes: deque[Outcome] = deque(maxlen=WINDOW)  # oldest first
         self.ended: dict[str, int] = {}  # once it has stopped: the generation requests, by how they ended
 
     def run(self, make_gate: Callable[[Pool], Gate] = Gate) -> None:
@@ -54,7 +58,7 @@ class Listener:
         signals, notices = _catch_signals(), self._notices
         pool = Pool(self._replicas, notices)
         gate = make_gate(pool)
-        proxy = Proxy(gate, self._guard, notices, self.recorder, self._proxies)
+        proxy = Proxy(gate, self._guard, notices, self.recorder, self._proxies, self.outcomes.append)
         server = web.Server(
             proxy.handle,
             handler_cancellation=True,  # how a client's disconnect reaches the queue and the backend

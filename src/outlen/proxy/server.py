@@ -24,7 +24,7 @@ def serve(options: ServeOptions, notices: Notices, config: ConfigFile | None = N
 
         def make_gate(pool: Pool) -> Gate:
             scheduler = Scheduler(pool, predicting, clients, options, notices)
-            status = Status(scheduler.snapshot, predicting, lambda: clients.problem)
+            status = Status(scheduler.snapshot, listener.outcomes, predicting, lambda: clients.problem)
             monitoring = Monitoring(scheduler, predicting, recorder)
             scheduler.on_finished = [monitoring.add, status.add]
             scheduler.routes = {

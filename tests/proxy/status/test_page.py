@@ -8,7 +8,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from outlen.proxy.queue.snapshot import Finished, Outcome, ReplicaView, RequestView, Snapshot
+from outlen.proxy.outcomes import Outcome
+from outlen.proxy.queue.snapshot import Finished, ReplicaView, RequestView, Snapshot
 from outlen.proxy.status import page as status
 from outlen.simulation.waits.observed import waits_in_traces
 from outlen.simulation.waits.wording import verdict
@@ -34,11 +35,14 @@ def requests_of(day, shadow=False):
     return [finished(day.arrivals[n], wait, int(day.tokens[n]), client=day.clients[n]) for n, wait in enumerate(waits)]
 
 
-def live(ended=(), problem=None, **now):
+def live(ended=(), problem=None, outcomes=(), **now):
     fields = {"model": "toy:1", "variant": "text", "shadow": False, "replicas": (REPLICA,), "speeds": {}}
     snapshot = Snapshot(**fields | {"waiting": (), "running": (), "outcomes": ()} | now)
     page = status.Status(
-        lambda: snapshot, Mock(**{"learning.return_value": None, "adapting.return_value": None}), lambda: problem
+        lambda: snapshot,
+        outcomes,
+        Mock(**{"learning.return_value": None, "adapting.return_value": None}),
+        lambda: problem,
     )
     for each in ended:
         page.add(each)
@@ -52,8 +56,8 @@ def sections(page):
     return {id: " ".join(html.unescape(re.sub(tags, r" \1 ", body)).split()) for id, body in found}
 
 
-def outcomes(count, status, http_status=None, ago=0):
-    return (Outcome(time.time() - ago, status, http_status),) * count
+def outcomes(count, failure=None, ago=0):
+    return (Outcome(time.time() - ago, failure),) * count
 
 
 @pytest.mark.parametrize("mode", ["serve", "shadow"])
@@ -75,7 +79,7 @@ def test_a_backend_that_is_down_is_named():
 def test_failures_and_refusals_lead_the_page_and_are_no_waits():
     answered = requests_of(Day())
     failed = [finished(10**5 + 10 * n, 0, 0, "error") for n in range(60)]
-    latest = outcomes(28, "ok") + outcomes(50, "error", 500) + outcomes(10, "rejected")
+    latest = outcomes(28) + outcomes(50, "the backend answered 500.") + outcomes(10, "the queue was full.")
     page, healthy = sections(live(answered + failed, outcomes=latest)), sections(live(answered))
     assert "bad 60 of 88 requests failed" in page["failing"]
     assert re.search("50 of them, the backend answered 500. For 10 of them, the queue was full", page["failing"])
@@ -86,7 +90,7 @@ def test_failures_and_refusals_lead_the_page_and_are_no_waits():
 
 def test_an_old_failure_and_a_rare_one_are_no_alarm():
     assert "? good No request" in sections(live(outcomes=outcomes(60, "error", ago=3600)))["failing"]
-    assert "? doubt 1 of 100" in sections(live(outcomes=outcomes(99, "ok") + outcomes(1, "error")))["failing"]
+    assert "? doubt 1 of 100" in sections(live(outcomes=outcomes(99) + outcomes(1, "error")))["failing"]
 
 
 def test_a_configuration_that_was_refused_is_shown():
@@ -144,6 +148,30 @@ def test_viewers_share_one_rendering_off_the_event_loop(monkeypatch):
     monkeypatch.setattr(status, "render", render)
     assert asyncio.run(read(live(requests_of(Day(30))))) == [b"page"] * 4
     assert len(threads) == 1 and threads[0] is not threading.main_thread()
+
+
+def test_whatever_leaves_a_client_without_an_answer_is_a_failure_with_its_true_cause():
+    quick = {"proxy.outcomes.GAVE_UP_S": 0, "proxy.status.page._MAX_PAGE_AGE_S": 0}
+    flags = "--slots", 1, "--max-queue", 1
+    with Backend() as backend, Running("serve", "--backend", backend.url, *flags, constants=quick) as proxy:
+        running, seen = proxy.send("/api/chat", chat("First")), backend.next()
+        waiting = proxy.enqueue("/api/chat", chat("Second"))
+        assert proxy.send("/api/chat", chat("Third")).answer().status == 429
+        for typed in (False, True):
+            if typed:
+                waiting = proxy.enqueue("/api/generate", {"model": "m", "prompt": "def f(", "suffix": ")"})
+            waiting.leave()
+            until(lambda: proxy.get("/health").json["queue_depth"] == 0)
+        seen.finish()
+        running.answer()
+        assert proxy.get("/api/tags", {"Host": "llm.example.org"}).status == 403
+        assert proxy.send("/api/chat", chat("Hi"), {"X-Outlen-Priority": "urgent"}).answer().status == 400
+        assert proxy.send("/api/chat", b"[" * 200 + b"]" * 200).answer().status == 400
+        assert proxy.send("/outlen/predict", b"{}").answer().status == 400  # asks for no answer
+        page = proxy.get("/outlen/").body.decode()
+    assert "5 of 7 requests failed" in page and "llm.example.org" not in page
+    for cause in ("queue was full", "gave up", "--allow-host", "bad_priority", "request_too_deep"):
+        assert re.search(f"For 1 of them, [^\n]*{cause}", page)
 
 
 def test_the_page_is_guarded_and_holds_no_prompt():

@@ -6,7 +6,7 @@ import hashlib
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import resources
 
 from aiohttp import web
@@ -14,6 +14,7 @@ from aiohttp import web
 import outlen
 from outlen.learning.adapting import AdaptingStatus
 from outlen.learning.retrainer import LearningStatus
+from outlen.proxy.outcomes import Outcome
 from outlen.proxy.queue.predicting import Predicting
 from outlen.proxy.queue.snapshot import WINDOW, Finished, RequestView, Snapshot
 from outlen.proxy.status import sections
@@ -43,9 +44,14 @@ class Status:
     """Keeps the latest requests, and serves the page."""
 
     def __init__(
-        self, snapshot: Callable[[], Snapshot], predicting: Predicting, config_problem: Callable[[], str | None]
+        self,
+        snapshot: Callable[[], Snapshot],
+        outcomes: Iterable[Outcome],
+        predicting: Predicting,
+        config_problem: Callable[[], str | None],
     ) -> None:
         self._snapshot, self._predicting, self._config_problem = snapshot, predicting, config_problem
+        self._outcomes = outcomes
         self._started = time.time()
         self._visits: deque[Visit] = deque(maxlen=WINDOW)
         self._page: asyncio.Task[bytes] | None = None
@@ -63,7 +69,7 @@ class Status:
         """Answer /outlen/."""
         if self._page is None or (self._page.done() and time.monotonic() >= self._page_fresh_until):
             state = self._snapshot(), self._predicting.adapting(), self._predicting.learning(), list(self._visits)
-            self._page = asyncio.create_task(asyncio.to_thread(self._render, *state))
+            self._page = asyncio.create_task(asyncio.to_thread(self._render, *state, list(self._outcomes)))
         # Viewers share the work, so one who leaves must not cancel it.
         body = await asyncio.shield(self._page)
         return web.Response(body=body, content_type="text/html", charset="utf-8", headers=HEADERS)
@@ -85,12 +91,13 @@ class Status:
         adapting: AdaptingStatus | None,
         learning: LearningStatus | None,
         finished: list[Visit],
+        outcomes: list[Outcome],
     ) -> bytes:
         now = time.time()
         if time.monotonic() >= self._verdict_fresh_until:
             self._judge(snapshot, finished)
         began, proxying = time.thread_time(), bool(snapshot.replicas)
-        up, failing = sections.up(snapshot, self._started), sections.failing(snapshot, now, self._config_problem())
+        up, failing = sections.up(snapshot, self._started), sections.failing(outcomes, now, self._config_problem())
         trouble = next((each.answer[0] for each in (up, failing) if each.tone in ("bad", "doubt")), None)
         body = render(
             "status.html",

@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 from outlen.common.display import Table, number, plural
 from outlen.learning.adapting import AdaptingStatus
 from outlen.learning.retrainer import LearningStatus
-from outlen.proxy.queue.snapshot import WINDOW, Outcome, RequestView, Snapshot
+from outlen.proxy.outcomes import Outcome
+from outlen.proxy.queue.snapshot import WINDOW, RequestView, Snapshot
 from outlen.report.pages import Section, Tone
 from outlen.simulation.waits import wording as words
 from outlen.simulation.waits.observed import FEW
@@ -40,9 +41,9 @@ def up(snapshot: Snapshot, started: float) -> Section:
     return Section(title, ["outlen is up, but not all of its backends are.", *down, since], "doubt")
 
 
-def failing(snapshot: Snapshot, now: float, config_problem: str | None) -> Section:
+def failing(outcomes: Sequence[Outcome], now: float, config_problem: str | None) -> Section:
     """What is wrong with the requests, and with the file that `--config` names."""
-    section = _failed_requests(snapshot, now)
+    section = _failed_requests(outcomes, now)
     if not config_problem:
         return section
     if section.tone == "bad":
@@ -52,37 +53,24 @@ def failing(snapshot: Snapshot, now: float, config_problem: str | None) -> Secti
     )
 
 
-def _failed_requests(snapshot: Snapshot, now: float) -> Section:
+def _failed_requests(outcomes: Sequence[Outcome], now: float) -> Section:
     """The requests that failed or were refused lately, by cause."""
     title, lately = "Is anything failing?", f"in the last {RECENT_MINUTES} minutes"
-    failures = [each for each in snapshot.outcomes if each.status in ("error", "rejected")]
+    failures = [each for each in outcomes if each.failure]
     if not failures:
-        return Section(title, ["No request has failed or been refused."], "good" if snapshot.outcomes else "plain")
+        return Section(title, ["No request has failed or been refused."], "good" if outcomes else "plain")
     since = now - 60 * RECENT_MINUTES
-    causes = Counter(_failure_cause(each) for each in failures if each.time >= since)
+    causes = Counter(each.failure for each in failures if each.time >= since)
     if not causes:
-        earlier = f"One did {words.duration(now - failures[-1].time)} ago, when {_failure_cause(failures[-1])}"
+        earlier = f"One did {words.duration(now - failures[-1].time)} ago, when {failures[-1].failure}"
         return Section(title, [f"No request has failed or been refused {lately}.", earlier], "good")
-    recent = sum(each.time >= since for each in snapshot.outcomes)
+    recent = sum(each.time >= since for each in outcomes)
     if recent == WINDOW:
         lately = "most recently"
     answer = [f"{causes.total():,} of {plural(recent, 'request')} failed or got refused {lately}."]
     answer += [f"For {count:,} of them, {cause}" for cause, count in causes.most_common(MAX_LISTED)]
     answer.append(f"The latest was at {clock(failures[-1].time)}.")
     return Section(title, answer, "bad" if causes.total() >= MANY_FAILURES * recent else "doubt")
-
-
-def _failure_cause(outcome: Outcome) -> str:
-    """Why a request failed. A backend's own message is not shown, since it may quote the prompt."""
-    if outcome.status == "rejected":
-        return "the queue was full, so outlen answered 429. Add a backend, or raise `--max-queue`."
-    if outcome.http_status is None:
-        return "no backend answered."
-    if outcome.http_status < 400:
-        return "the answer broke off, or held an error."
-    if outcome.http_status == 404:
-        return "the backend answered 404, as it does for an LLM that it does not have."
-    return f"the backend answered {outcome.http_status}."
 
 
 def better_off(waits: WaitComparison | None, failures: Section) -> Section:
