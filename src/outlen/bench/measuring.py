@@ -27,7 +27,7 @@ from outlen.common.times import now
 from outlen.importing.read import PromptRow
 from outlen.protocols.client.connection import Connection
 from outlen.protocols.client.discover import Backend
-from outlen.protocols.client.sending import Attempt
+from outlen.protocols.client.sending import SendAttempt
 from outlen.protocols.requests.llm_names import public_name
 from outlen.protocols.requests.shape import shape_of
 
@@ -98,10 +98,10 @@ class Phase:
 
     connection: Connection
     started: float = field(default_factory=time.perf_counter)
-    sent: list[tuple[int, float, Attempt]] = field(default_factory=list)  # each with its index and scheduled time
+    sent: list[tuple[int, float, SendAttempt]] = field(default_factory=list)  # each with its index and scheduled time
 
-    async def send(self, index: int, body: Mapping[str, Any], scheduled_s: float | None = None) -> Attempt:
-        attempt = Attempt()
+    async def send(self, index: int, body: Mapping[str, Any], scheduled_s: float | None = None) -> SendAttempt:
+        attempt = SendAttempt()
         if scheduled_s is None:
             scheduled_s = attempt.sent - self.started
         self.sent.append((index, scheduled_s, attempt))
@@ -110,7 +110,7 @@ class Phase:
     def records(self) -> list[RequestRecord]:
         return [self._record(*entry) for entry in self.sent]
 
-    def _record(self, index: int, scheduled_s: float, attempt: Attempt) -> RequestRecord:
+    def _record(self, index: int, scheduled_s: float, attempt: SendAttempt) -> RequestRecord:
         reply = attempt.reply
         return RequestRecord(
             index=index,

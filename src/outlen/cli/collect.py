@@ -8,6 +8,7 @@ import typer
 
 from outlen.cli.options import BackendUrl, Json, Llm, Redact, ShareLogin, Timeout, TrustProxy, reads_prompts
 from outlen.cli.output import note, print_blocks, print_json, progress, warn
+from outlen.common.display import plural
 from outlen.common.home import check_name
 from outlen.errors import OutlenError, UsageError, needs_extra
 from outlen.importing.context import ReadOptions
@@ -152,7 +153,7 @@ def _refuse_given(context: typer.Context, names: tuple[str, ...], needs: str) ->
     """Raise UsageError if one of these options, which belong to the other way of collecting, was given."""
     for parameter in context.command.params:
         if parameter.name in names and context.params[parameter.name] not in (parameter.default, (), []):
-            raise UsageError(f"{parameter.opts[0]} works only with {needs}.")
+            raise UsageError(f"{parameter.opts[0]} works only with {needs}. Leave it out.")
 
 
 def read_rows(prompts: str, options: ReadOptions) -> "list[PromptRow]":
@@ -191,9 +192,9 @@ def _replay(backend: str, rows: "list[PromptRow]", settings: "ReplayOptions", tr
         raise
 
     for error, count in counts.errors.most_common(3):
-        warn(f"{count:,} failed: {error}")
+        warn(f"{plural(count, 'request')} failed: {error}")
     if not counts.saved:
-        raise OutlenError(f"Every request failed. The failures are in {settings.out}; the same command tries again.")
+        raise OutlenError(f"Every request failed. The errors are in {settings.out}. Mend the cause, and run it again.")
     _warn_about(counts)
     step = next_step(settings, counts, train)
     if as_json:
@@ -209,7 +210,7 @@ def _summary_lines(counts: "ReplayCounts", file: Path, step: "NextStep") -> list
         classes = [f"{count:,} {label}" for label, count in counts.classes.items()]
         if counts.cut_off:
             classes.append(f"{counts.cut_off:,} cut off")
-        lines.append(f"Collected {counts.collected:,} traces from {counts.model}: {', '.join(classes)}.")
+        lines.append(f"Collected {plural(counts.collected, 'trace')} from {counts.model}: {', '.join(classes)}.")
     lines.append(f"{counts.saved:,} of {counts.total:,} answers are in {file}")
     if step.advice:
         lines.append(step.advice)
@@ -220,6 +221,8 @@ def _summary_lines(counts: "ReplayCounts", file: Path, step: "NextStep") -> list
 
 def _warn_about(counts: "ReplayCounts") -> None:
     if counts.estimated:
-        warn(f"The server sent no token count for {counts.estimated:,} answers, so those are marked as estimates.")
+        warn(
+            f"The server sent no token count for {plural(counts.estimated, 'answer')}. Such lengths are marked as estimates."
+        )
     if counts.uncounted:
-        warn(f"{counts.uncounted:,} answers have no token count, and cannot be trained on.")
+        warn(f"No length is known for {plural(counts.uncounted, 'answer')}, so training will leave those out.")

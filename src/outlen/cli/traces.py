@@ -190,9 +190,11 @@ def prune_(
     for link in result.links:
         note(f"{link} is a link, and was left alone. To prune the file behind it, name it.")
     if result.undated:
-        warn(f"Kept {plural(result.undated, 'trace')} with no time, or one in the future.")
+        warn(
+            f"Kept {plural(result.undated, 'trace')} with no time, or one in the future. To delete those, use --where."
+        )
     if result.damaged:
-        warn(f"Kept {plural(result.damaged, 'damaged line')} that --where could not read.")
+        warn(f"Kept {plural(result.damaged, 'damaged line')} that --where could not read. Check those by hand.")
     if as_json:
         print_json({"files": found, **asdict(result), "dry_run": dry_run})
     else:

@@ -15,7 +15,7 @@ import msgspec
 from outlen.errors import OutlenError
 from outlen.importing.read import PromptRow
 from outlen.protocols.client.connection import Connection, Notify
-from outlen.protocols.client.sending import Attempt
+from outlen.protocols.client.sending import SendAttempt
 from outlen.protocols.client.writing import Chat, media_of
 from outlen.protocols.requests.routes import OLLAMA_CHAT
 from outlen.protocols.requests.shape import Shape, shape_of
@@ -152,7 +152,7 @@ async def replay(
             if failures >= FAILURES_IN_A_ROW:
                 advice = "Raise --timeout, or see" if attempt.timed_out else "See"
                 raise OutlenError(
-                    f"{failures} requests failed in a row; the last: {trace.error}. {advice} the server's log."
+                    f"{failures} requests failed in a row (the last: {trace.error}). {advice} the server's log."
                 )
 
     workers = [asyncio.create_task(work()) for _ in range(min(concurrency, len(jobs)))]
@@ -164,7 +164,7 @@ async def replay(
         await asyncio.gather(*workers, return_exceptions=True)
 
 
-async def _ask(connection: Connection, chat: Chat, notify: Notify) -> tuple[dict[str, Any], Attempt]:
+async def _ask(connection: Connection, chat: Chat, notify: Notify) -> tuple[dict[str, Any], SendAttempt]:
     """Send a chat, and again without any setting that the server refuses and the answer can do without."""
     body = connection.backend.chat_request(chat)
     attempt = await connection.send_with_retries(body)
@@ -183,7 +183,7 @@ async def _ask(connection: Connection, chat: Chat, notify: Notify) -> tuple[dict
     return await _ask(connection, replace(chat, request=request), notify)
 
 
-def _trace_of(connection: Connection, job: ReplayJob, body: dict[str, Any], attempt: Attempt, domain: str) -> Trace:
+def _trace_of(connection: Connection, job: ReplayJob, body: dict[str, Any], attempt: SendAttempt, domain: str) -> Trace:
     error = attempt.reply.error
     if attempt.reply.status == "cancelled":
         error = f"cut off after {connection.timeout_s:g} s"

@@ -42,7 +42,7 @@ def well_formed(value: Any) -> Any:
     return value
 
 
-def check_depth(value: Any) -> None:
+def _check_depth(value: Any) -> None:
     """Raise TooDeep if lists and objects are nested more than `MAX_DEPTH` levels."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
@@ -62,20 +62,19 @@ def loads(text: str | bytes) -> Any:
             value = well_formed(json.loads(text, strict=False))
     except RecursionError:
         raise TooDeep from None
-    if not isinstance(text, str) or _may_be_deep(text):
-        check_depth(value)
+    # The searches for one bracket are much quicker than the counts, which most lines of a log then skip.
+    if not isinstance(text, str) or (("[" in text or text.rfind("{") > 0) and sum(map(text.count, "{[")) > MAX_DEPTH):
+        _check_depth(value)
     return value
-
-
-def _may_be_deep(text: str) -> bool:
-    is_nested = "[" in text or text.rfind("{") > 0  # much quicker than counting
-    return is_nested and text.count("{") + text.count("[") > MAX_DEPTH
 
 
 def loads_line(line: str) -> Any:
     """`loads` for a line of JSON Lines, allowing what editors and crashes leave around it, and a comma at its end."""
-    text = line.strip(PADDING).removesuffix(",")
-    return loads(text[:-2] + "}" if text.endswith(",}") else text)
+    try:
+        return loads(line)
+    except ValueError:
+        text = line.strip(PADDING).removesuffix(",")
+        return loads(text[:-2] + "}" if text.endswith(",}") else text)
 
 
 def loads_request(body: bytes) -> Any:

@@ -26,7 +26,7 @@ def period(since: Moment | None, until: Moment | None) -> tuple[float, float]:
     start = float("-inf") if since is None else _seconds(since, "--since", end_of_day=False)
     end = float("inf") if until is None else _seconds(until, "--until", end_of_day=True)
     if start >= end:
-        raise UsageError(f"--since {since} is not before --until {until}, so no trace could match.")
+        raise UsageError(f"--since {since} is not before --until {until}, so no trace could match. Swap them.")
     return start, end
 
 
@@ -47,7 +47,7 @@ def _seconds(moment: Moment, flag: str, end_of_day: bool) -> float:
         return found.timestamp()
     except (ValueError, OverflowError):
         raise UsageError(
-            f"{flag} {text!r} is not an age, a date or a time. For example: 7d, 12h, 2026-03-14 or 2026-03-14T09:30."
+            f"{flag} {text!r} is not an age, a date or a time. Give one such as 7d, 2026-03-14 or 2026-03-14T09:30."
         ) from None
 
 

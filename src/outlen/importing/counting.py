@@ -51,5 +51,5 @@ def token_counter(tokenizer: str | None) -> TokenCounter:
             loaded.no_truncation()
             loaded.no_padding()
     except Exception as error:  # the library raises plain Exception
-        raise OutlenError(f"Could not load the tokenizer {tokenizer}: {error}") from None
+        raise OutlenError(f"The tokenizer {tokenizer} cannot be loaded ({error}). Check --tokenizer.") from None
     return TokenCounter("tokenizer", lambda text: len(loaded.encode(text, add_special_tokens=False).ids))

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from outlen.common.classes import LABELS, RARE_CLASS, THRESHOLDS, class_of
+from outlen.common.classes import LABELS, RARE_CLASS, THRESHOLDS
 from outlen.common.display import plural
 from outlen.protocols.requests.llm_names import llm_key
 from outlen.traces.grouping import Census
@@ -66,7 +67,7 @@ class TraceSummary(msgspec.Struct, frozen=True, kw_only=True):
 
 def summarize(traces: Iterable[Trace]) -> TraceSummary:
     """Count and describe traces in one pass, without keeping them."""
-    lengths: Counter[int] = Counter()
+    lengths: list[int] = []
     tally: Counter[str] = Counter()
     labels: dict[str, Counter[str]] = {"model": Counter(), "domain": Counter(), "kind": Counter()}
     census = Census()
@@ -82,7 +83,7 @@ def summarize(traces: Iterable[Trace]) -> TraceSummary:
         if trace.class_unknown:
             tally["cut_off"] += 1
         else:
-            lengths[trace.output_tokens] += 1
+            lengths.append(trace.output_tokens)
         census.add(trace)
         tally["truncated"] += trace.censored and trace.status == "ok"
         tally["estimated"] += trace.count_source == "estimate"
@@ -91,11 +92,9 @@ def summarize(traces: Iterable[Trace]) -> TraceSummary:
             if value := getattr(trace, name):
                 counts[value] += 1
 
-    usable, total, sufficiency = lengths.total() + tally["cut_off"], tally["traces"], census.sufficiency()
-    classes, bins = [0] * len(LABELS), [0] * len(_EDGES)
-    for length, count in lengths.items():
-        classes[class_of(length)] += count
-        bins[bisect.bisect(_EDGES, length) - 1] += count
+    lengths.sort()
+    usable, total, sufficiency = len(lengths) + tally["cut_off"], tally["traces"], census.sufficiency()
+    classes = dict(zip(LABELS, (part.count for part in _bins(lengths, (0, *THRESHOLDS))), strict=True))
     return TraceSummary(
         traces=total,
         usable=usable,
@@ -110,10 +109,10 @@ def summarize(traces: Iterable[Trace]) -> TraceSummary:
         cancelled_share=tally["cancelled"] / max(1, total),
         truncated_share=tally["truncated"] / max(1, total),
         thresholds=list(THRESHOLDS),
-        classes=dict(zip(LABELS, classes, strict=True)),
-        class_shares={label: count / max(1, lengths.total()) for label, count in zip(LABELS, classes, strict=True)},
+        classes=classes,
+        class_shares={label: count / max(1, len(lengths)) for label, count in classes.items()},
         tokens=_spread(lengths) if lengths else None,
-        histogram=[Bin(low, high, count) for low, high, count in itertools.zip_longest(_EDGES, _EDGES[1:], bins)],
+        histogram=_bins(lengths, _EDGES),
         models=dict(labels["model"].most_common(100)),
         domains=dict(labels["domain"].most_common(100)),
         kinds=dict(labels["kind"].most_common(100)),
@@ -129,36 +128,35 @@ def _day(timestamp: float) -> str:
     return datetime.fromtimestamp(timestamp, UTC).date().isoformat()
 
 
-def _spread(lengths: Counter[int]) -> Spread:
-    ordered = sorted(lengths)
-    ranks = list(itertools.accumulate(lengths[length] for length in ordered))
-    return Spread(
-        mean=sum(length * count for length, count in lengths.items()) / ranks[-1],
-        median=ordered[bisect.bisect_left(ranks, 0.5 * ranks[-1])],
-        p90=ordered[bisect.bisect_left(ranks, 0.9 * ranks[-1])],
-        max=ordered[-1],
-    )
+def _bins(ordered: list[int], edges: tuple[int, ...]) -> list[Bin]:
+    return [
+        Bin(low, high, bisect.bisect_left(ordered, high or math.inf) - bisect.bisect_left(ordered, low))
+        for low, high in itertools.zip_longest(edges, edges[1:])
+    ]
+
+
+def _spread(ordered: list[int]) -> Spread:
+    median, p90 = (ordered[math.ceil(share * len(ordered)) - 1] for share in (0.5, 0.9))
+    return Spread(sum(ordered) / len(ordered), median, p90, ordered[-1])
 
 
 def _rare_class(label: str, count: int) -> str:
     subject = f"Only {count}" if count else "None"
     verb = "are" if count > 1 else "is"
-    return f"{subject} of the answers {verb} {label}. A model needs about {RARE_CLASS} to learn that class."
+    return f"{subject} of the answers {verb} {label}. Collect about {RARE_CLASS}, so that a model can learn that class."
 
 
-def _warnings(tally: Counter[str], classes: list[int], models: Counter[str]) -> list[str]:
-    if tally["hidden"] > 0.02 * (sum(classes) + tally["cut_off"]):
-        # The cap is then why a class is rare.
+def _warnings(tally: Counter[str], classes: dict[str, int], models: Counter[str]) -> list[str]:
+    warnings = [_rare_class(label, count) for label, count in classes.items() if count < RARE_CLASS]
+    if tally["hidden"] > 0.02 * (sum(classes.values()) + tally["cut_off"]):  # the cap is then why a class is rare
         warnings = [
             f"A token cap cut off {plural(tally['hidden'], 'answer')} below {THRESHOLDS[1]} tokens, which hides the "
             "long class. Collect with a higher --max-tokens."
         ]
-    else:
-        warnings = [
-            _rare_class(label, count) for label, count in zip(LABELS, classes, strict=True) if count < RARE_CLASS
-        ]
     if tally["failed"] > 0.1 * tally["traces"]:
-        warnings.append(f"{plural(tally['failed'], 'request')} failed. The `error` field of each says why.")
+        warnings.append(
+            f"{plural(tally['failed'], 'request')} failed. To see why, read the `error` field of their traces."
+        )
     if (llms := len(set(map(llm_key, models)))) > 1:
         warnings.append(f"The answers come from {llms} LLMs. To look at one, add --where model=NAME.")
     return warnings

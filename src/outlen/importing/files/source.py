@@ -106,7 +106,7 @@ class FileSource(RowSource):
         if last:
             yield last
         if self.cut_off:
-            self.note("the gzip data is cut off. The rows before the cut were read.")
+            self.note("the gzip data is cut off. The rows before the cut were read. For the rest, copy it again.")
 
     def _decode(self) -> Iterator[str]:
         """The text, in blocks. The encoding is settled at the first block that is not plain ASCII."""

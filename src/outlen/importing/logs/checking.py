@@ -195,13 +195,9 @@ def checked(exchange: LoggedExchange, source: RowSource, place: int, with_answer
     if "no_prompt" in exchange:
         raise exchange["no_prompt"]
     fields = _parsed(exchange, source, place, with_answer)
-    if "sent" not in exchange:
-        _read_lone_prompt(fields)
-    return fields
-
-
-def _read_lone_prompt(fields: dict[str, Any]) -> None:
-    """Do for a prompt in a cell what the parser does for a body: find the question, and whether the LLM may think."""
+    if "sent" in exchange:
+        return fields
+    # Do for a prompt in a cell what the parser does for a body: find the question, and whether the LLM may think.
     text = fields["prompt"]
     if (question := question_in(text)) is not text:
         fields["prompt"] = question or text
@@ -212,6 +208,7 @@ def _read_lone_prompt(fields: dict[str, Any]) -> None:
         effort, budget = fields.pop("thinking_effort", None), fields.pop("thinking_budget", None)
         request = parse({"think": fields.get("thinking"), "reasoning_effort": effort, "thinking_budget": budget})
         fields |= {name: getattr(request, name) for name in ("thinking", "thinking_effort", "thinking_budget")}
+    return fields
 
 
 def _prompt(value: Any) -> str:
@@ -260,7 +257,7 @@ def to_trace(counter: TokenCounter, exchange: LoggedExchange, source: RowSource,
     if ("max_tokens" in fields or "ignore_eos" in fields) and _was_cut_off(fields):
         fields["finish_reason"] = "length"
     if "extra" in exchange or "extra" in fields:
-        extra = _kept(exchange.get("extra", {}) | fields.get("extra", {}), exchange, source)
+        extra = extras.kept(exchange.get("extra", {}) | fields.get("extra", {}), exchange, source)
         fields |= take_fields(extra, _NOTES)
         fields["extra"] = extra or None
     return Trace(**fields)
@@ -343,15 +340,6 @@ def _check_measurable(exchange: LoggedExchange, source: RowSource, is_estimate: 
             raise BadRow(f"the answer is a bare number. If it is a count, name it with --tokens-column. {otherwise}")
     if is_estimate and _name_counts(exchange, source):
         raise BadRow(f"the row seems to have a token count, under a name that outlen does not know. {otherwise}")
-
-
-def _kept(extra: dict[str, Any], exchange: LoggedExchange, source: RowSource) -> dict[str, Any]:
-    conversation = exchange.get("conversation")
-    if conversation is None:
-        return extras.kept(extra, exchange, source)
-    if conversation.extra is None:
-        conversation.extra = extras.kept(extra, {"sent": conversation.messages}, source)
-    return dict(conversation.extra)
 
 
 def _name_counts(exchange: LoggedExchange, source: RowSource) -> bool:

@@ -2,8 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -11,7 +10,7 @@ import msgspec
 from outlen.importing import values
 from outlen.importing.columns import SPEAKERS
 from outlen.importing.context import RowSource
-from outlen.importing.exchange import LoggedExchange
+from outlen.importing.exchange import LoggedExchange, Message
 from outlen.importing.logs.chats import speaker
 from outlen.protocols.requests.messages import content_text
 from outlen.protocols.values import as_dict
@@ -79,66 +78,57 @@ def is_plain(name: str, value: Any) -> bool:
 
 def kept(extra: dict[str, Any], exchange: LoggedExchange, source: RowSource) -> dict[str, Any]:
     """The columns that may be stored. The names of the others go to the report, but for credentials and images."""
-    keep = source.options.keep
-    allowed = {name: value for name, value in extra.items() if name in keep or not _is_secret(name)}
-    if "sent" not in exchange and "answer" not in exchange and all(map(is_plain, allowed, allowed.values())):
-        return allowed
-    found = {}
-    for name, value in allowed.items():
-        if name in keep:
-            found[name] = msgspec.to_builtins(value, enc_hook=str)
-            continue
-        scrubber = _Scrubber(exchange)
-        if (left := scrubber.scrub(name, value)) is not _GONE:
-            found[name] = left
-        if scrubber.has_withheld and len(source.report.withheld) < 50:
-            source.report.withheld[name[:40]] = None
-    return found
+    conversation = exchange.get("conversation")
+    if conversation is None:
+        return _kept(extra, exchange.get("answer") or "", exchange.get("sent", ()), source)
+    if conversation.extra is None:
+        conversation.extra = _kept(extra, "", conversation.messages, source)
+    return dict(conversation.extra)
 
 
-@dataclass
-class _Scrubber:
-    """Takes out of one column's value, however deeply nested, what may be an answer or a turn."""
-
-    exchange: LoggedExchange
-    has_withheld: bool = False
-
-    def scrub(self, name: str, value: Any) -> Any:
-        """What is left of a value, or `_GONE`."""
-        if isinstance(value, dict):
-            return self._scrub_members(name, value)
-        if isinstance(value, list | tuple) and not _doubt(name):  # even numbers there may be the tokens' ids
-            items = [self.scrub(name, item) for item in value]
-            left = [item for item in items if item is not _GONE]
-            return left if left or not value else _GONE
-        if not isinstance(value, str | int | float | list | tuple | bytes | set | None):
-            return msgspec.to_builtins(value, enc_hook=str)
-        if isinstance(value, str) and (inner := values.embedded(value)) is not value:
-            left = self.scrub(name, inner)
-            return value if left == inner else left
-        if is_plain(name, value) and not self._is_quotation(value):
-            return value
-        self.has_withheld = True
-        return _GONE
-
-    def _scrub_members(self, name: str, members: dict[Any, Any]) -> Any:
-        is_turn = not members.keys().isdisjoint(SPEAKERS) and "value" in members
-        is_text = is_turn or _doubt(name)  # and then so is all that it holds
-        left = {}
-        for key, item in members.items():
-            if not _is_secret(str(key)):
-                left[str(key)] = self.scrub("text" if is_text else str(key), item)
-        left = {key: item for key, item in left.items() if item is not _GONE}
-        return left if left or not members else _GONE
-
-    def _is_quotation(self, value: Any) -> bool:
+def _kept(extra: dict[str, Any], answer: str, turns: Iterable[Message], source: RowSource) -> dict[str, Any]:
+    def is_quotation(value: Any) -> bool:
         """Whether it quotes the answer or a turn, as a title or a preview may. A word or two would match by chance."""
         if not (isinstance(value, str) and len(value) > 12 and " " in value):
             return False
-        phrase = value.rstrip(".…")
-        turns = (turn for turn in self.exchange.get("sent", ()) if turn["role"] != "system")
-        in_answer = phrase in (self.exchange.get("answer") or "")
-        return in_answer or any(phrase in content_text(turn.get("content")) for turn in turns)
+        said = (content_text(turn.get("content")) for turn in turns if turn["role"] != "system")
+        return any(value.rstrip(".…") in text for text in (answer, *said))
+
+    found = {}
+    for name, value in extra.items():
+        if name in source.options.keep:
+            found[name] = msgspec.to_builtins(value, enc_hook=str)
+        elif not _is_secret(name):
+            withheld: list[Any] = []
+            if (left := _scrub(name, value, is_quotation, withheld)) is not _GONE:
+                found[name] = left
+            if withheld and len(source.report.withheld) < 50:
+                source.report.withheld[name[:40]] = None
+    return found
+
+
+def _scrub(name: str, value: Any, is_quotation: Callable[[Any], bool], withheld: list[Any]) -> Any:
+    """What is left of a value, or `_GONE`, once all that may be an answer or a turn has gone to `withheld`."""
+    if is_plain(name, value) and not is_quotation(value):
+        return value
+    left: Any
+    if isinstance(value, dict):
+        is_turn = "value" in value and not value.keys().isdisjoint(SPEAKERS)
+        is_text = is_turn or _doubt(name)  # and then so is all that it holds
+        members = {str(key): item for key, item in value.items() if not _is_secret(str(key))}
+        left = {key: _scrub("text" if is_text else key, item, is_quotation, withheld) for key, item in members.items()}
+        left = {key: item for key, item in left.items() if item is not _GONE}
+    elif isinstance(value, list | tuple) and not _doubt(name):  # even numbers there may be the tokens' ids
+        left = [part for item in value if (part := _scrub(name, item, is_quotation, withheld)) is not _GONE]
+    elif not isinstance(value, str | list | tuple | bytes | set):  # such as a date
+        return msgspec.to_builtins(value, enc_hook=str)
+    elif (inner := values.embedded(value)) is not value:
+        left = _scrub(name, inner, is_quotation, withheld)
+        return value if left == inner else left
+    else:
+        withheld.append(value)
+        return _GONE
+    return left if left or not value else _GONE
 
 
 def leaves(value: Any, path: str = "", role: str = "") -> Iterator[tuple[str, str, Any]]:

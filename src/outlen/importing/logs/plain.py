@@ -22,7 +22,7 @@ _TEXTS = (*PROMPT_HOLDERS, "answer")
 
 def exchanges(row: dict[str, Any], columns: ColumnMap, every_answer: bool) -> Iterable[LoggedExchange | BadRow]:
     """A row's exchange. With `every_answer`, one for each answer in a stored conversation or a list of samples."""
-    found = _cells(row, columns)
+    found: LoggedExchange = _cells(row, columns)
     if columns.is_flat and _is_simple(found):
         if "answer" in found:
             found["is_cell"] = True
@@ -41,10 +41,9 @@ def exchanges(row: dict[str, Any], columns: ColumnMap, every_answer: bool) -> It
         return [bad]
 
 
-def _cells(row: dict[str, Any], columns: ColumnMap) -> LoggedExchange:
+def _cells(row: dict[str, Any], columns: ColumnMap) -> Any:
     """The cells that are not empty, under their fields' names or in `extra`."""
-    cells: Any = {}
-    extra = {}
+    cells, extra = {}, {}
     for field, name in columns.fields.items():
         value = row[name] if name in row else _dig(row, name.split("."))
         if value is not None and value != "":
@@ -56,7 +55,7 @@ def _cells(row: dict[str, Any], columns: ColumnMap) -> LoggedExchange:
         cells["extra"] = extra
     if columns.count_source and not values.is_blank(cells.get("output_tokens")):
         cells.setdefault("count_source", columns.count_source)
-    return cells  # type: ignore[no-any-return]
+    return cells
 
 
 def _dig(value: Any, path: Iterable[str]) -> Any:

@@ -11,7 +11,7 @@ import aiohttp
 
 from outlen.errors import OutlenError
 from outlen.protocols.client.discover import Backend, discover, refusal, unreachable
-from outlen.protocols.client.sending import Address, Attempt, open_session, send
+from outlen.protocols.client.sending import Address, SendAttempt, open_session, send
 from outlen.protocols.client.writing import Chat
 from outlen.protocols.requests.shape import Request, Turn
 
@@ -34,11 +34,11 @@ class Connection:
     retries: int
     notify: Notify
 
-    async def send(self, body: Mapping[str, Any], attempt: Attempt | None = None) -> Attempt:
+    async def send(self, body: Mapping[str, Any], attempt: SendAttempt | None = None) -> SendAttempt:
         """Send a request once."""
         return await send(self.session, self.backend.chat_url, self.backend.protocol, body, self.timeout_s, attempt)
 
-    async def send_with_retries(self, body: Mapping[str, Any]) -> Attempt:
+    async def send_with_retries(self, body: Mapping[str, Any]) -> SendAttempt:
         """Send a request, and again while the server is busy. Returns the last attempt, timed without our waits."""
         for number in range(self.retries + 1):
             attempt = await self.send(body)
@@ -47,11 +47,13 @@ class Connection:
             if not is_busy or number == self.retries or asked_s > LONGEST_WAIT_S:
                 break
             wait_s = max(asked_s, min(30, FIRST_WAIT_S * 2**number) * random.uniform(1, 1.25))
-            self.notify(self.backend.address.scrub(f"Trying again in {wait_s:.1f} s: {attempt.reply.error}"))
+            self.notify(
+                self.backend.address.scrub(f"A request failed ({attempt.reply.error}). Trying again in {wait_s:.1f} s.")
+            )
             await asyncio.sleep(wait_s)
         return attempt
 
-    def check_fatal(self, attempt: Attempt) -> None:
+    def check_fatal(self, attempt: SendAttempt) -> None:
         """Raise OutlenError if the next request would fail in the same way."""
         if attempt.reply.status != "error":
             return
@@ -84,7 +86,7 @@ class Connection:
         self.check_fatal(attempt)
         self._check_warm_up(attempt)
 
-    async def _adapted_backend(self, attempt: Attempt) -> Backend:
+    async def _adapted_backend(self, attempt: SendAttempt) -> Backend:
         """The backend, changed to get round whatever made this attempt fail, if anything can."""
         backend, error = self.backend, attempt.reply.error or ""
         other = backend.fallback
@@ -99,7 +101,7 @@ class Connection:
                 backend = replace(backend, cap_field="max_completion_tokens")
         return backend
 
-    def _check_warm_up(self, attempt: Attempt) -> None:
+    def _check_warm_up(self, attempt: SendAttempt) -> None:
         backend, reply, scrub = self.backend, attempt.reply, self.backend.address.scrub
         if reply.status != "error":
             # llama-server and LM Studio answer to any name with whatever they have loaded.

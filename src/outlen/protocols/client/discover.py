@@ -10,16 +10,13 @@ import aiohttp
 
 from outlen.errors import OutlenError, UsageError
 from outlen.protocols.client.sending import Address, describe_failure, json_object, read_some
-from outlen.protocols.client.writing import Chat, for_ollama, for_openai
+from outlen.protocols.client.writing import BUDGET_FIELDS, Chat, for_ollama, for_openai, thinking_settings
 from outlen.protocols.requests.routes import OLLAMA_CHAT, OPENAI_CHAT, Protocol, Server
-from outlen.protocols.requests.shape import Request
 from outlen.protocols.values import JsonObject, as_str, dicts, without_none
 
 _PROBE_TIMEOUT_S = 20
 _LOADING_WAIT_S = 120
 _SERVER_BY_OWNER: dict[str, Server] = {"library": "ollama", "llamacpp": "llama.cpp", "vllm": "vllm", "sglang": "sglang"}
-_BUDGET_FIELDS = {"llama.cpp": "thinking_budget_tokens", "vllm": "thinking_token_budget"}
-_NEAREST_ON_OLLAMA = {"minimal": "low", "xhigh": "high", "max": "high"}
 _SERVER_NAMES: dict[Server, str] = {
     "ollama": "Ollama",
     "llama.cpp": "llama-server",
@@ -77,33 +74,12 @@ class Backend:
 
     def chat_request(self, chat: Chat, seed: int | None = None) -> dict[str, Any]:
         """A streamed request, which leaves sampling to the server's defaults, as most real clients do."""
-        request, cap = chat.request, chat.request.max_tokens
-        body = {"model": self.model, "stream": True}
+        body, cap = {"model": self.model, "stream": True}, chat.request.max_tokens
         if self.protocol is OLLAMA_CHAT:
-            # Without `truncate`, Ollama silently answers what is left of a prompt that is too long.
-            think = _ollama_effort(request) or request.thinking
-            settings = without_none(options=without_none(num_predict=cap, seed=seed), truncate=False, think=think)
-            return body | for_ollama(chat) | settings
-        settings = without_none(**{self.cap_field: cap}, seed=seed)
-        if self.ask_usage:
-            settings["stream_options"] = {"include_usage": True}
-        return body | for_openai(chat) | settings | self._thinking_settings(request)
-
-    def _thinking_settings(self, request: Request) -> dict[str, Any]:
-        """A request's thinking switch, effort and budget, as this server takes them on OpenAI's chat route."""
-        if request.thinking is None:
-            effort = None
-        elif self.server == "ollama" or self.address.is_openai:
-            effort = _ollama_effort(request) if self.server == "ollama" else request.thinking_effort
-            return {"reasoning_effort": effort or "medium" if request.thinking else "none"}
-        else:
-            effort = request.thinking_effort
-        # Some servers read the effort themselves, and others only hand it to the LLM's template.
-        template = without_none(enable_thinking=request.thinking, reasoning_effort=effort)
-        settings = without_none(chat_template_kwargs=template or None, reasoning_effort=effort)
-        if request.thinking_budget and self.server in _BUDGET_FIELDS:
-            settings[_BUDGET_FIELDS[self.server]] = request.thinking_budget
-        return settings
+            return body | for_ollama(chat) | {"options": without_none(num_predict=cap, seed=seed)}
+        usage = {"include_usage": True} if self.ask_usage else None
+        settings = without_none(**{self.cap_field: cap}, seed=seed, stream_options=usage)
+        return body | for_openai(chat) | settings | thinking_settings(chat.request, self.server, self.address.is_openai)
 
     def cautions(self, chats: Sequence[Chat]) -> list[str]:
         """What these requests ask for that this server cannot be told, or may not heed."""
@@ -111,7 +87,7 @@ class Backend:
         is_known = self.server != "other" or self.address.is_openai
         if not is_known and any(chat.request.thinking is not None for chat in chats):
             found.append("Rows' thinking switch is sent as chat_template_kwargs, which this server may ignore.")
-        if self.server not in _BUDGET_FIELDS and any(chat.request.thinking_budget for chat in chats):
+        if self.server not in BUDGET_FIELDS and any(chat.request.thinking_budget for chat in chats):
             found.append("Only llama-server and vLLM take a thinking budget, so rows are sent without theirs.")
         if self.protocol is OLLAMA_CHAT and any(chat.request.must_call_tool is not None for chat in chats):
             found.append("Ollama has no tool_choice, so the LLM decides whether to call a tool.")
@@ -123,12 +99,6 @@ class Backend:
         if self.protocol is OLLAMA_CHAT:
             return f"{advice}, or run: ollama pull {self.model}"
         return f"{advice}."
-
-
-def _ollama_effort(request: Request) -> str | None:
-    """The nearest of Ollama's three efforts, if the request asks to think with one."""
-    effort = request.thinking_effort if request.thinking else None
-    return effort and _NEAREST_ON_OLLAMA.get(effort, effort)
 
 
 async def discover(session: aiohttp.ClientSession, address: Address, model: str | None) -> Backend:

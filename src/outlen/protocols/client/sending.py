@@ -55,7 +55,9 @@ def parse_address(text: str) -> Address:
     except ValueError:
         valid = False
     if not valid or parts.query or " " in text:
-        raise UsageError("--backend must be an http(s) address without a query, such as http://localhost:11434.")
+        raise UsageError(
+            "--backend is not an http(s) address without a query. Give one such as http://localhost:11434."
+        )
     path = parts.path.rstrip("/")
     for route in ("/chat/completions", "/completions", "/completion", "/api/chat", "/api/generate"):
         path = path.removesuffix(route)
@@ -79,7 +81,7 @@ def _api_key(is_openai: bool) -> str:
 
 
 @dataclass
-class Attempt:
+class SendAttempt:
     """One request's history, on the `time.perf_counter` clock. It stays true if the task that fills it is cancelled."""
 
     time: str = field(default_factory=now)
@@ -130,13 +132,13 @@ async def send(
     protocol: Protocol,
     request: Mapping[str, Any],
     timeout_s: float,
-    attempt: Attempt | None = None,
-) -> Attempt:
+    attempt: SendAttempt | None = None,
+) -> SendAttempt:
     """Send one request, and time its reply. A failure is described in the result, not raised.
 
     Pass an `attempt` to fill if it is still wanted after this task is cancelled.
     """
-    attempt = attempt or Attempt()
+    attempt = attempt or SendAttempt()
     parser, error, cancelled = ReplyParser(protocol), None, True
     try:
         async with asyncio.timeout(timeout_s), await _post(session, url, request, attempt) as response:
@@ -160,7 +162,7 @@ async def send(
 
 
 async def _post(
-    session: aiohttp.ClientSession, url: str, request: Mapping[str, Any], attempt: Attempt
+    session: aiohttp.ClientSession, url: str, request: Mapping[str, Any], attempt: SendAttempt
 ) -> aiohttp.ClientResponse:
     while True:
         attempt.reused = False

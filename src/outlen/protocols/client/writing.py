@@ -9,9 +9,12 @@ from typing import Any
 
 from outlen.common.jsontext import loads
 from outlen.protocols.requests.messages import read_messages
+from outlen.protocols.requests.routes import Server
 from outlen.protocols.requests.shape import Request, Tool, ToolCall, Turn
-from outlen.protocols.values import JsonObject, as_str, dicts
+from outlen.protocols.values import JsonObject, as_str, dicts, without_none
 
+BUDGET_FIELDS = {"llama.cpp": "thinking_budget_tokens", "vllm": "thinking_token_budget"}
+_NEAREST_ON_OLLAMA = {"minimal": "low", "xhigh": "high", "max": "high"}
 _ANY_OBJECT = {"type": "object"}
 
 
@@ -20,9 +23,7 @@ class Chat:
     """A request, and what an LLM needs of it although no predictor does."""
 
     request: Request
-    media: Mapping[int, list[JsonObject]] = field(
-        default_factory=dict
-    )  # images and the like by turn, as OpenAI's parts
+    media: Mapping[int, list[JsonObject]] = field(default_factory=dict)  # by turn, as OpenAI's parts
     schema: Any = None  # of the answer
 
 
@@ -93,8 +94,7 @@ def for_ollama(chat: Chat) -> JsonObject:
             message["tool_calls"] = [
                 {"function": {"name": call.name, "arguments": _arguments_object(call)}} for _, call in calls
             ]
-        images = list(filter(None, map(_image_data, media)))
-        if images:
+        if images := list(filter(None, map(_image_data, media))):
             message["images"] = images
         messages.append(message)
     body: JsonObject = {"messages": messages} | _tools(request.tools)
@@ -102,7 +102,28 @@ def for_ollama(chat: Chat) -> JsonObject:
         body["format"] = chat.schema or _ANY_OBJECT
     elif request.answer_format:
         body["format"] = "json"
-    return body
+    # Without `truncate`, Ollama silently answers what is left of a prompt that is too long.
+    return body | without_none(truncate=False, think=_ollama_effort(request) or request.thinking)
+
+
+def thinking_settings(request: Request, server: Server, is_openai: bool) -> JsonObject:
+    """A request's thinking switch, effort and budget, as a server takes them on OpenAI's chat route."""
+    effort = None if request.thinking is None else request.thinking_effort
+    if request.thinking is not None and (server == "ollama" or is_openai):
+        effort = _ollama_effort(request) if server == "ollama" else effort
+        return {"reasoning_effort": effort or "medium" if request.thinking else "none"}
+    # Some servers read the effort themselves, and others only hand it to the LLM's template.
+    template = without_none(enable_thinking=request.thinking, reasoning_effort=effort)
+    settings = without_none(chat_template_kwargs=template or None, reasoning_effort=effort)
+    if request.thinking_budget and server in BUDGET_FIELDS:
+        settings[BUDGET_FIELDS[server]] = request.thinking_budget
+    return settings
+
+
+def _ollama_effort(request: Request) -> str | None:
+    """The nearest of Ollama's three efforts, if the request asks to think with one."""
+    effort = request.thinking_effort if request.thinking else None
+    return effort and _NEAREST_ON_OLLAMA.get(effort, effort)
 
 
 def _turns_with_calls(chat: Chat) -> Iterator[tuple[Turn, list[JsonObject], list[tuple[str, ToolCall]]]]:

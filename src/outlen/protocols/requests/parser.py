@@ -122,7 +122,7 @@ def _understood(body: Mapping[str, Any]) -> Request:
         return request
     if _asked(body) is None:
         raise UsageError(
-            "This request has no 'messages', 'prompt' or 'input' to predict from, nor Gemini's 'contents'."
+            "This request has no 'messages', 'prompt' or 'input' to predict from, nor Gemini's 'contents'. Add one."
         )
     raise UsageError(
         "The question in this request cannot be read. Give it as text, not as token ids, "
