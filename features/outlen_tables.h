@@ -47,6 +47,11 @@ static const ol_pair ol_blocks[] = {
     {OL_T("<subagent_notification>"), OL_T("</subagent_notification>")},
     {OL_T("<current_time_reminder>"), OL_T("</current_time_reminder>")},
     {OL_T("<recommended_plugins>"), OL_T("</recommended_plugins>")},
+    {OL_T("<additional_data>"), OL_T("</additional_data>")},
+    {OL_T("<system_reminder>"), OL_T("</system_reminder>")},
+    {OL_T("<context>"), OL_T("</reminderInstructions>")},
+    {OL_T("<attachments>"), OL_T("</reminderInstructions>")},
+    {OL_T("<reminderInstructions>"), OL_T("</reminderInstructions>")},
     {OL_T("<environment_details>"), OL_T("</environment_details>")},
     {OL_T("### Task:\nRespond to the user query using the provided context"), OL_T("\n</context>")},
     {OL_T("### Task:"), OL_T("</source>\n</context>")},
@@ -58,6 +63,7 @@ static const ol_pair ol_quotes[] = {
     {OL_T("<user_query>"), OL_T("</user_query>")},
     {OL_T("<user_message>"), OL_T("</user_message>")},
     {OL_T("<task>"), OL_T("</task>")},
+    {OL_T("<userRequest>"), OL_T("</userRequest>")},
     {{NULL, 0}, {NULL, 0}},
 };
 

@@ -262,3 +262,10 @@ def test_a_request_that_really_has_no_text_is_not_refused():
     result = {"type": "function_call_output", "output": "ok"}
     for body in ({"prompt": ""}, [image], {"input": [result]}, {"contents": [{"parts": [{"inlineData": {}}]}]}):
         assert as_shape(body).prompt == ""
+
+
+def test_the_question_inside_copilots_and_cursors_tags():
+    copilot = "<context>.</context><reminderInstructions>.</reminderInstructions>\n<userRequest>\nHi\n</userRequest>"
+    cursor = "<additional_data>.</additional_data>\n\n<user_query>Hi</user_query>\n<system_reminder>x</system_reminder>"
+    own = "<context>My notes</context>\nSum them up."
+    assert list(map(question_in, (copilot, cursor, own))) == ["Hi", "Hi", own]

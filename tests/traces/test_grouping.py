@@ -30,20 +30,19 @@ def grouped(rows, size):
     return [row | {"group": f"chat{n // size}"} for n, row in enumerate(rows)]
 
 
-THANKS = [{"prompt": "thanks", "output_tokens": 9, "group": f"chat{n}"} for n in range(100)]
+THANKS = [{"prompt": "thanks", "output_tokens": 9, "group": f"chat{n}"} for n in range(40)]
 CUT_OFF = [row | {"finish_reason": "length"} for row in traffic(39)] + traffic(1, seed=1)
 
 
 @pytest.mark.parametrize(
     ("rows", "trains"),
     [
-        (grouped(traffic(250), 13), True),
-        (grouped(traffic(250), 25), True),
-        (grouped(traffic(250), 50), False),
+        (grouped(traffic(60), 6), True),
+        (grouped(traffic(60), 7), False),
         (CUT_OFF, False),
-        (grouped(traffic(100), 1) + THANKS, True),
+        (grouped(traffic(40), 1) + THANKS, True),
     ],
-    ids=["20 groups", "10 groups", "5 groups", "cut off", "thanks"],
+    ids=["10 groups", "9 groups", "cut off", "thanks"],
 )
 def test_traces_and_train_give_one_verdict(cli, tmp_path, rows, trains):
     file = save(tmp_path / "traces.jsonl", rows)

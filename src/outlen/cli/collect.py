@@ -6,8 +6,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from outlen.cli.options import BackendUrl, Json, Llm, Redact, ShareLogin, Timeout, TrustProxy, reads_prompts
-from outlen.cli.output import note, print_blocks, print_json, progress, warn
+from outlen.cli.options import (
+    BackendUrl,
+    Json,
+    Llm,
+    Redact,
+    ShareLogin,
+    Timeout,
+    TrustProxy,
+    option,
+    reads_prompts,
+    refuse,
+)
+from outlen.cli.output import note, print_result, progress, warn
 from outlen.common.display import plural
 from outlen.common.home import check_name
 from outlen.errors import OutlenError, UsageError, needs_extra
@@ -30,59 +41,40 @@ def collect_traces(
     backend: BackendUrl,
     prompts: Annotated[
         str | None,
-        typer.Option(
-            metavar="FILE|PACK", help="Send the prompts in this file, or in the bundled pack 'recipes' or 'everyday'."
-        ),
+        option("FILE|PACK", "Send the prompts in this file, or in the bundled pack 'recipes' or 'everyday'."),
     ] = None,
     listen: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOST:PORT", help="Run a proxy at this address, and record the traffic that passes through."
-        ),
+        str | None, option("HOST:PORT", "Run a proxy at this address, and record the traffic that passes through.")
     ] = None,
     model: Llm = None,
     domain: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Store the traces under this name. Default: the pack's name, or 'general'."),
+        str | None, option("NAME", "Store the traces under this name. Default: the pack's name, or 'general'.")
     ] = None,
     out_file: Annotated[
-        Path | None,
-        typer.Option("--out", metavar="FILE", help="Append the traces to this file. Default: the domain's own file."),
+        Path | None, option("FILE", "Append the traces to this file. Default: the domain's own file.", "--out")
     ] = None,
-    system: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Send this system prompt with every request.")
-    ] = None,
+    system: Annotated[str | None, option("TEXT", "Send this system prompt with every request.")] = None,
     max_tokens: Annotated[
         int | None,
-        typer.Option(
-            metavar="N",
-            min=1,
-            max=2**31 - 1,
-            help="Cut answers off at this many tokens. Default: the request's own cap, or 4096.",
+        option(
+            "N", "Cut answers off at this many tokens. Default: the request's own cap, or 4096.", min=1, max=2**31 - 1
         ),
     ] = None,
     limit: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="Send only N of the unanswered prompts, spread evenly over the file."),
+        int | None, option("N", "Send only N of the unanswered prompts, spread evenly over the file.", min=1)
     ] = None,
-    samples: Annotated[
-        int, typer.Option(metavar="N", min=1, max=1000, help="Collect this many answers to each prompt.")
-    ] = 1,
-    concurrency: Annotated[int, typer.Option(metavar="N", min=1, help="Send this many requests at once.")] = 1,
+    samples: Annotated[int, option("N", "Collect this many answers to each prompt.", min=1, max=1000)] = 1,
+    concurrency: Annotated[int, option("N", "Send this many requests at once.", min=1)] = 1,
     timeout: Timeout = 600,
-    retries: Annotated[
-        int, typer.Option(metavar="N", min=0, help="Try again this many times when the server is busy.")
-    ] = 3,
+    retries: Annotated[int, option("N", "Try again this many times when the server is busy.", min=0)] = 3,
     allow_host: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="With --listen, also accept requests for this host name. Repeatable."),
+        list[str] | None, option("NAME", "With --listen, also accept requests for this host name. Repeatable.")
     ] = None,
     trust_proxy: TrustProxy = None,
     share_login: ShareLogin = False,
     redact: Redact = False,
     retain: Annotated[
-        str | None,
-        typer.Option(metavar="AGE", help="With --listen, delete recorded traces older than this, such as 30d."),
+        str | None, option("AGE", "With --listen, delete recorded traces older than this, such as 30d.")
     ] = None,
     as_json: Json = False,
     *,
@@ -102,9 +94,9 @@ def collect_traces(
     if (prompts is None) == (listen is None):
         raise UsageError("Give one of --prompts FILE|PACK (to replay prompts) and --listen HOST:PORT (to record).")
     if listen is None:
-        _refuse_given(context, _LISTEN_ONLY, needs="--listen")
+        refuse(context, _LISTEN_ONLY, "works only with --listen. Leave it out.")
     else:
-        _refuse_given(context, _REPLAY_ONLY, needs="--prompts")
+        refuse(context, _REPLAY_ONLY, "works only with --prompts. Leave it out.")
     if domain is not None:
         check_name(domain, "domain")
     if prompts is None:
@@ -149,13 +141,6 @@ def collect_traces(
     _replay(backend, read_rows(prompts, options), settings, shlex.join(train), as_json)
 
 
-def _refuse_given(context: typer.Context, names: tuple[str, ...], needs: str) -> None:
-    """Raise UsageError if one of these options, which belong to the other way of collecting, was given."""
-    for parameter in context.command.params:
-        if parameter.name in names and context.params[parameter.name] not in (parameter.default, (), []):
-            raise UsageError(f"{parameter.opts[0]} works only with {needs}. Leave it out.")
-
-
 def read_rows(prompts: str, options: ReadOptions) -> "list[PromptRow]":
     """Read the prompts of --prompts, and print the reader's notes even if it fails."""
     from outlen.collecting.collect import load_prompts
@@ -165,8 +150,7 @@ def read_rows(prompts: str, options: ReadOptions) -> "list[PromptRow]":
     try:
         return load_prompts(prompts, options, report)
     finally:
-        for line in report.lines():
-            note(line)
+        note(*report.lines())
 
 
 def _replay(backend: str, rows: "list[PromptRow]", settings: "ReplayOptions", train: str, as_json: bool) -> None:
@@ -197,11 +181,9 @@ def _replay(backend: str, rows: "list[PromptRow]", settings: "ReplayOptions", tr
         raise OutlenError(f"Every request failed. The errors are in {settings.out}. Mend the cause, and run it again.")
     _warn_about(counts)
     step = next_step(settings, counts, train)
-    if as_json:
-        found = {"file": str(settings.out), "domain": settings.domain, **vars(counts)}
-        print_json(found | {"next": step.command, "advice": step.advice})
-    else:
-        print_blocks(_summary_lines(counts, settings.out, step))
+    found = {"file": str(settings.out), "domain": settings.domain, **vars(counts)}
+    found |= {"next": step.command, "advice": step.advice}
+    print_result(found, as_json, _summary_lines(counts, settings.out, step))
 
 
 def _summary_lines(counts: "ReplayCounts", file: Path, step: "NextStep") -> list[str]:
@@ -222,7 +204,7 @@ def _summary_lines(counts: "ReplayCounts", file: Path, step: "NextStep") -> list
 def _warn_about(counts: "ReplayCounts") -> None:
     if counts.estimated:
         warn(
-            f"The server sent no token count for {plural(counts.estimated, 'answer')}. Such lengths are marked as estimates."
+            f"The server gave no count for {plural(counts.estimated, 'answer')}. Such lengths are marked as estimates."
         )
     if counts.uncounted:
         warn(f"No length is known for {plural(counts.uncounted, 'answer')}, so training will leave those out.")

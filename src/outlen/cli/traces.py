@@ -9,8 +9,8 @@ import msgspec
 import typer
 from typer.core import TyperGroup
 
-from outlen.cli.options import Files, Json, Where, reads_traces
-from outlen.cli.output import note, out, print_blocks, print_json, printable, warn
+from outlen.cli.options import Files, Json, Redact, Where, argument, option, reads_traces, switch
+from outlen.cli.output import note, out, print_blocks, print_json, print_result, warn
 from outlen.common.display import Table, plural
 from outlen.importing.context import ReadOptions, ReadReport
 
@@ -18,32 +18,18 @@ if TYPE_CHECKING:
     from outlen.traces.summary import TraceSummary
 
 
-def _say(line: str) -> None:
-    out.print(printable(line))
-
-
 @reads_traces
 def import_(
-    files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Import these files or folders. Give - for standard input.")
-    ],
-    domain: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Add the traces to this domain. Default: general.")
-    ] = None,
+    files: Annotated[list[Path], argument("FILE...", "Import these files or folders. Give - for standard input.")],
+    domain: Annotated[str | None, option("NAME", "Add the traces to this domain. Default: general.")] = None,
     target: Annotated[
-        Path | None, typer.Option("--out", metavar="FILE", help="Add the traces to this .jsonl or .csv file instead.")
+        Path | None, option("FILE", "Add the traces to this .jsonl or .csv file instead.", "--out")
     ] = None,
     where: Where = None,
     keep: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Keep this column, even if it holds sentences. Repeatable."),
+        list[str] | None, option("NAME", "Keep this column, even if it holds sentences. Repeatable.")
     ] = None,
-    redact: Annotated[
-        bool,
-        typer.Option(
-            "--redact", help="Mask e-mail addresses and phone numbers in traces. Keys and passwords are always masked."
-        ),
-    ] = False,
+    redact: Redact = False,
     as_json: Json = False,
     *,
     options: ReadOptions,
@@ -64,15 +50,13 @@ def import_(
     from outlen.importing.merging import import_traces
 
     result = import_traces(files, domain, target, where or (), replace(options, keep=keep or ()), redact)
-    for line in result.messages:
-        note(line)
-    if as_json:
-        print_json(result)
-        return
+    note(*result.messages)
     known = f"; {result.replaced:,} replaced" if result.replaced else ""
     known += f"; {result.duplicates:,} already there" if result.duplicates else ""
-    _say(f"Read {plural(result.read, 'row')} and skipped {result.skipped:,}.")
-    _say(f"Added {plural(result.added, 'trace')} to {result.file}{known}.")
+    read = f"Read {plural(result.read, 'row')} and skipped {result.skipped:,}."
+    print_result(result, as_json, [read, f"Added {plural(result.added, 'trace')} to {result.file}{known}."])
+    if as_json:
+        return
     if target:
         note(f"Next: outlen traces {shlex.quote(str(target))}")
     else:
@@ -82,9 +66,7 @@ def import_(
 @reads_traces
 def show(
     files: Files = None,
-    domain: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Show only this domain. Default: every domain.")
-    ] = None,
+    domain: Annotated[str | None, option("NAME", "Show only this domain. Default: every domain.")] = None,
     where: Where = None,
     as_json: Json = False,
     *,
@@ -105,8 +87,7 @@ def show(
     report = ReadReport()
     found, is_sample, traces = stream_traces(files, domain, where or (), options, report)
     summary = msgspec.structs.replace(summarize(traces), files=found, is_sample=is_sample, skipped=report.skipped)
-    for line in report.lines():
-        note(line)
+    note(*report.lines())
     if as_json:
         print_json(summary)
     else:
@@ -154,23 +135,17 @@ def _print_summary(summary: "TraceSummary") -> None:
         ]
         tables.append(Table("Answer length in tokens", ("", "", ""), bars, labels=0, remarks=1))
     print_blocks(*tables, [summary.verdict])
-    for line in summary.warnings:
-        warn(line)
+    warn(*summary.warnings)
 
 
 def prune_(
     files: Files = None,
-    older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Delete traces older than this, such as 30d, 12h or 2w.")
-    ] = None,
+    older_than: Annotated[str | None, option("AGE", "Delete traces older than this, such as 30d, 12h or 2w.")] = None,
     where: Annotated[
-        list[str] | None,
-        typer.Option("--where", metavar="FIELD=VALUE", help="Delete only the traces that match. Repeatable."),
+        list[str] | None, option("FIELD=VALUE", "Delete only the traces that match. Repeatable.", "--where")
     ] = None,
-    domain: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Delete only from this domain. Default: every domain.")
-    ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count what would be deleted.")] = False,
+    domain: Annotated[str | None, option("NAME", "Delete only from this domain. Default: every domain.")] = None,
+    dry_run: Annotated[bool, switch("--dry-run", "Only count what would be deleted.")] = False,
     as_json: Json = False,
 ) -> None:
     """Delete traces for good, by age or by field. It is safe while outlen is recording.
@@ -195,14 +170,12 @@ def prune_(
         )
     if result.damaged:
         warn(f"Kept {plural(result.damaged, 'damaged line')} that --where could not read. Check those by hand.")
-    if as_json:
-        print_json({"files": found, **asdict(result), "dry_run": dry_run})
-    else:
-        older = f" older than {older_than}" if older_than else ""
-        _say(
-            f"{'Would delete' if dry_run else 'Deleted'} {plural(result.removed, 'trace')}{older}, "
-            f"leaving {result.kept:,} in {plural(len(found), 'file')}."
-        )
+    older = f" older than {older_than}" if older_than else ""
+    said = (
+        f"{'Would delete' if dry_run else 'Deleted'} {plural(result.removed, 'trace')}{older}, "
+        f"leaving {result.kept:,} in {plural(len(found), 'file')}."
+    )
+    print_result({"files": found, **asdict(result), "dry_run": dry_run}, as_json, said)
 
 
 class _Traces(TyperGroup):

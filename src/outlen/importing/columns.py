@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from outlen.common.display import shorten
 from outlen.protocols.requests.tables import TABLES
 from outlen.traces.record import LOG_FIELDS
 
@@ -41,6 +42,8 @@ _ALIASES = {
     "reasoning_tokens": "thinking_tokens thoughts_token_count",
     "route": "request_path path endpoint request_url url",
     "latency_s": "latency_seconds duration_s duration_seconds",
+    "cancelled": "canceled is_cancelled is_canceled aborted interrupted",
+    "timed_out": "is_timeout",
     "format_version": "",
 }
 NAMES = tuple(dict.fromkeys((*LOG_FIELDS, *_ALIASES)))
@@ -48,6 +51,7 @@ PROMPT_HOLDERS = ("prompt", "messages", "request")
 LENGTH_HOLDERS = ("output_tokens", "answer", "usage", "total_tokens")
 
 SPEAKERS = ("role", "from", "speaker", "author", "sender")
+USER_FLAGS = ("isuser", "ishuman", "iscreatedbyuser")
 NO_COLUMN = "-"
 """As in `--column status=-`, which says that no column holds the field."""
 
@@ -56,7 +60,7 @@ _COUNT = re.compile(
     rf"(?:usage|llm|total|actual|n|num|numberof)*(?:{_SIDE}(?:num)?tokens?|tokens?(?:count)?{_SIDE})(?:count|used|len|length)?"
 )
 _NESTING = frozenset({"messages", "request", "usage", "tools"})
-_ALSO_KEPT = ("reasoning_tokens", "route")  # no trace has these, so they stay among the other columns too
+_ALSO_KEPT = ("reasoning_tokens", "route", "cancelled", "timed_out")  # no trace has these, so they stay as they are
 _USERS_TEXT = re.compile(r"prompt|question|instruction|query|input|user|request|messages|conversation|contents")
 
 OPTIONS = {path.partition(".")[0] for paths in TABLES["fields"].values() for path in paths}.difference(
@@ -138,7 +142,7 @@ def _map_columns(names: tuple[str, ...], choices: tuple[tuple[str, str], ...]) -
     # A column that lost to a better one must not come back as an extra under a field's own name.
     extras = (name for name, key in spelled.items() if name not in taken and not _INDEX.fullmatch(key))
     kept = tuple(name for name in extras if name not in NAMES or name in _ALSO_KEPT)
-    speaker = next((name for name, key in spelled.items() if key in SPEAKERS), None)
+    speaker = next((name for name, key in spelled.items() if key in SPEAKERS + USER_FLAGS), None)
     # A column named `prompt` holds one whatever the row's role. One named `text` is anybody's.
     holders = [fields[field] for field in PROMPT_HOLDERS if field in fields]
     if any(_USERS_TEXT.search(spelled.get(name, "")) for name in holders):
@@ -152,5 +156,5 @@ def _map_columns(names: tuple[str, ...], choices: tuple[tuple[str, str], ...]) -
 
 def listed(names: Iterable[str]) -> str:
     """The first few names, for a message."""
-    shown = [name if len(name) <= 30 else name[:27] + "..." for name in names if name]
+    shown = [shorten(name, 80) for name in names if name]
     return ", ".join(shown[:12]) + (", ..." if len(shown) > 12 else "")

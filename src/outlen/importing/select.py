@@ -109,7 +109,8 @@ def _in_domain(traces: Iterable[Trace], domain: str, left_out: LeftOut) -> Itera
         left_out.append((sentence, "Name one of those with --domain, or leave --domain out to take all."))
 
 
-def _in_period(traces: Iterable[Trace], options: ReadOptions, left_out: LeftOut) -> Iterator[Trace]:
+def in_period(traces: Iterable[Trace], options: ReadOptions, left_out: LeftOut) -> Iterator[Trace]:
+    """The traces that arrived within `options.since` and `options.until`."""
     start, end = period(options.since, options.until)
     undated, outside, newest = 0, 0, ""
     for trace in traces:
@@ -155,7 +156,7 @@ def matching(
     if domain and domain != GENERAL:
         traces = _in_domain(traces, domain, left_out)
     if options.since is not None or options.until is not None:
-        traces = _in_period(traces, options, left_out)
+        traces = in_period(traces, options, left_out)
     traces = _meeting(traces, where, left_out) if where else iter(traces)
     first = next(traces, None)
     if first is None and left_out:

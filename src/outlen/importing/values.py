@@ -140,6 +140,9 @@ def text(value: Any) -> str:
 
 def embedded(value: Any) -> Any:
     """A list or object that a cell holds as text: JSON, or Python's spelling, which pandas writes."""
+    if isinstance(value, str) and value.startswith(('"{', '"[')):  # a logger may encode JSON twice
+        with suppress(ValueError):
+            return inner if isinstance(inner := embedded(loads(value)), dict | list) else value
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         with suppress(ValueError):
             return loads(value)

@@ -14,6 +14,7 @@ from outlen.importing.columns import map_columns
 from outlen.importing.exchange import CUT_OFF, BadRow
 from outlen.importing.files.source import FENCE, PIECE, FileSource
 from outlen.importing.logs.chats import is_message
+from outlen.protocols.values import as_dict, dicts
 
 Rows = Iterator[tuple[int, Any]]
 
@@ -154,13 +155,15 @@ def _rows_in(value: Any, chosen: Mapping[str, str]) -> list[Any]:
         return [{"messages": value}] if value and is_message(value[0]) else value
     if not isinstance(value, dict) or not any(isinstance(part, list | dict) for part in value.values()):
         return [value]
+    if entries := dicts(as_dict(value.get("log")).get("entries")):  # HAR, as browsers save their traffic
+        return [entry | {"time": entry.get("startedDateTime"), "latency_ms": entry.get("time")} for entry in entries]
     parts = list(value.values())
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
         names = list(map(str, value["columns"]))
         return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in value["data"]]
     found = map_columns(value, chosen)
     column = value.get(found.fields.get("prompt", "spans"))
-    if isinstance(column, dict) and all(isinstance(part, dict) for part in parts):
+    if isinstance(column, dict) and all(as_dict(part).keys() == column.keys() for part in parts):
         return [{name: part.get(key) for name, part in value.items()} for key in column]
     is_texts = isinstance(column, list) and all(isinstance(item, str | None) for item in column)
     if is_texts and all(isinstance(part, list) and len(part) == len(column or ()) for part in parts):

@@ -18,7 +18,7 @@ from outlen.errors import OutlenError
 from outlen.importing.context import ReadOptions, ReadReport, RowSource
 
 PIECE = 2**20
-FENCE = re.compile(r"\s*```\w*\s*")
+FENCE = re.compile(r"\s*(?:```|~~~)\w*\s*")
 """A line of Markdown, as around rows that were pasted from a chat."""
 
 GZIP_RATIO, GZIP_ALLOWANCE = 200, 16 * 2**20

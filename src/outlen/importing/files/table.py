@@ -48,12 +48,23 @@ def table_rows(source: FileSource, need_lengths: bool) -> Iterator[tuple[int, An
         raise UnusableFile(f"{source.name} has no header row. Add one, such as prompt,output_tokens.")
     _check_header(source.name, header, need_lengths)
     sample: list[tuple[int, Any]] = []
-    rows, size = _rows(source, header), 0
+    is_fenced = any(map(FENCE.fullmatch, source.head()[: header.line]))
+    rows, size = _without_fences(_rows(source, header), is_fenced), 0
     while len(sample) < 2000 and size < 8 * PIECE and (item := next(rows, None)):
         sample.append(item)
         size += len(str(item))
     source.locale = _locale([row for _, row in sample if isinstance(row, dict)], header, source.options.decimal)
     return itertools.chain(sample, rows)
+
+
+def _without_fences(rows: Iterator[tuple[int, Any]], is_fenced: bool) -> Iterator[tuple[int, Any]]:
+    """If the table was pasted in a Markdown fence, what follows the closing one is prose, up to the next fence."""
+    is_outside = False
+    for number, row in rows:
+        if row is FENCE:
+            is_outside = is_fenced and not is_outside
+        else:
+            yield number, BadRow("text outside the Markdown fence") if is_outside else row
 
 
 def _check_header(file: str, header: Header, need_lengths: bool) -> None:
@@ -152,7 +163,7 @@ def _strict_rows(source: FileSource, header: Header, lines: _Lines) -> Iterator[
     names, width, taken = header.names, len(header.names), lines.taken
     is_foreign = "format_version" not in header.columns.fields
     # A first cell that is blank, or may start a row of totals or the header again.
-    unusual = re.compile(rf'{_TOTAL.pattern}|[\s\ufeff"]*+(?:{re.escape(names[0])}|```)?[\s"]*+$')
+    unusual = re.compile(rf'{_TOTAL.pattern}|[\s\ufeff"]*+(?:{re.escape(names[0])}|```|~~~)?[\s"]*+$')
     for cells in csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
         number, last = taken[0][0], taken[-1][1]
         is_full = len(cells) == width > 1 and len(taken) == 1 and last[-1] == "\n"
@@ -174,14 +185,14 @@ def _split(line: str, header: Header) -> list[str]:
 def _row(
     source: FileSource, header: Header, number: int, cells: list[str], is_whole: bool = True
 ) -> Iterator[tuple[int, Any]]:
-    """The row for cells that need a closer look: a dict, a `BadRow`, or none at all."""
+    """The row for cells that need a closer look: a dict, a `BadRow`, `FENCE`, or none at all."""
     names, fields = header.names, header.columns.fields
     row = dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
     if not "".join(cells).strip(" \t\r\n\x1a\0") or [cell.strip(' \ufeff"') for cell in cells] == names:
         return  # joined files have their header again
     if FENCE.fullmatch("".join(cells)):
-        return
-    if "".join(cells[len(names) :]).strip():
+        yield number, FENCE
+    elif "".join(cells[len(names) :]).strip():
         yield number, BadRow(f"more cells than the header has. Put quotes around text with {header.delimiter!r} in it")
     elif not is_whole and (len(cells) < len(names) or source.cut_off):
         yield number, BadRow(CUT_OFF)

@@ -11,11 +11,15 @@ from outlen.protocols.replies.stored import events_in, generated, is_stream, rea
 from outlen.protocols.values import as_dict, dicts, first
 
 _REQUEST_NAME = re.compile(r"req|body|payload", re.IGNORECASE)
-# A stream in an unknown protocol, or the start of a reply that the log cut short.
+# A stream in an unknown protocol, the start of a reply that the log cut short, JSON in base64, a client library's
+# object as Python prints it, or a gateway's error page.
 _UNREADABLE = re.compile(
     r'\s*+(?:event:.*\n)?data:\s*+\{|\s*+\[?\{(?s:.){0,500}?(?:"id":\s*"(?:chatcmpl-|msg_|resp_)|"chat\.completion"'
     r'|"(?:choices|candidates)":\s*\[\s*\{\s*"(?:index|message|content|finish_reason)")'
+    r"|eyJ[\w+/=-]{60,}+\s*$|[A-Z]\w+\((?:id|content|model|choices|candidates)="
+    r"|\s*+<(?s:.){0,300}?<title>(?:429|5\d\d) "
 )
+_MAY_BE_REPLY = re.compile(rf'\s*+(?:"?[\[{{]|:|data:|event:)|{_UNREADABLE.pattern}')
 
 
 def find(
@@ -48,6 +52,11 @@ def is_request(name: str, value: Any) -> bool:
 
 def is_reply(_: str, value: Any) -> bool:
     return bool(events_in(value))
+
+
+def is_plain_answer(value: Any) -> bool:
+    """A quick test that a cell is an answer's text, and no server's reply."""
+    return type(value) is str and not _MAY_BE_REPLY.match(value)
 
 
 def reply_fields(answer: Any) -> LoggedExchange:

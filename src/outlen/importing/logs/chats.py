@@ -208,7 +208,7 @@ def _options(body: dict[str, Any], request: Request) -> LoggedExchange:
     """What a shape does not hold, and the numbers that an export has turned into text."""
     several = request.n_choices or (str(body.get("n")).isdecimal() and str(body["n"]) not in "01")
     return known(
-        max_tokens=first(body, "max_tokens", "max_completion_tokens", "maxTokens"),
+        max_tokens=first(body, "max_tokens", "max_completion_tokens", "maxTokens", "max_new_tokens"),
         offered=request.tools or None,
         schema=answer_schema(body),
         several=bool(several) or None,
@@ -254,7 +254,7 @@ def transcript(messages: list[dict[str, Any]], shared: LoggedExchange) -> Iterat
                 reply = known(
                     id=f"{name}:{index}" if name else None,
                     answer=None if is_counted else answer_text(item),
-                    output_tokens=item.get("output_tokens"),
+                    output_tokens=first(item, "output_tokens", "token_count", "tokenCount"),
                     finish_reason=item.get("finish_reason"),
                 )
                 counts = usage_fields(item) if len(item) > 2 else {}  # most have only a role and a text

@@ -41,6 +41,7 @@ _STATUSES = {
 }
 _FAILURE = re.compile(
     r"(?<!no.)(?:err|fail|rate.?limit|time.{0,2}out|denied|refused|reject|exception|unavailable|blocked|^-[0-9])"
+    r"|deadline|exhausted|throttl|overload"
 )
 _CANCELLED = re.compile(r"cancel|abort|interrupt|disconnect|client.?closed")
 _NOT_GENERATION = re.compile(
@@ -52,6 +53,7 @@ _UTC = re.compile(  # days past the 28th need a calendar
     re.ASCII,
 )
 _NOTES = frozenset(NOTE_FIELDS)
+_OUTCOMES = frozenset({"status", "finish_reason", "error", "cancelled", "timed_out"})
 _OTHER_COUNTS = frozenset({"total_tokens", "reasoning_tokens", "thought"})
 _UNKNOWN = "unknown"  # a status that is none of a trace's three
 _UNKNOWN_STATUS = (
@@ -141,6 +143,7 @@ _PARSERS: dict[str, Callable[[Any, Locale], Any]] = {
     "system": lambda value, _: content_text(value) or None,
     **dict.fromkeys(fields_of_type(bool | None), lambda value, _: values.flag(value)),
     **dict.fromkeys(fields_of_type(tuple[str, ...] | None), _names),
+    **dict.fromkeys(("cancelled", "timed_out"), lambda value, _: values.is_flag(value) and values.flag(value)),
     "thinking_asked": _thinking_asked,
     "time": _time,
     "status": _status,
@@ -250,7 +253,7 @@ def to_trace(counter: TokenCounter, exchange: LoggedExchange, source: RowSource,
         fields["kind"] = kind_of(fields["prompt"], fields.get("system"))
     if "latency_s" in fields:
         fields.setdefault("latency_ms", fields.pop("latency_s"))
-    if "status" in fields or "finish_reason" in fields or "error" in fields:
+    if not _OUTCOMES.isdisjoint(fields):
         _check_status(fields, exchange.get("status"), is_finished="conversation" in exchange)
     if not (fields.get("output_tokens") and _OTHER_COUNTS.isdisjoint(exchange)):
         _settle_length(fields, exchange, source, counter)
@@ -265,6 +268,9 @@ def to_trace(counter: TokenCounter, exchange: LoggedExchange, source: RowSource,
 
 def _check_status(fields: dict[str, Any], spelled: Any, is_finished: bool) -> None:
     """Bring the status into line with the error and the finish reason. An unknown one needs one of those."""
+    for flag, meaning in (("cancelled", "cancelled"), ("timed_out", "error")):
+        if fields.pop(flag, False) and fields.get("status") != "error":
+            fields["status"] = meaning
     status, reason = fields.get("status", "ok"), fields.get("finish_reason")
     if status in ("ok", _UNKNOWN) and (fields.get("error") or reason in ABORTED):
         fields["status"] = "error"

@@ -31,7 +31,7 @@ _TEXT = re.compile(
 _LAST_WORD = re.compile(r"[A-Z]?[a-z]{2,}(?=[^A-Za-z]*[A-Za-z]?$)|[A-Z]{2,}(?=[^A-Za-z]*$)")
 _LABEL = re.compile(r"id|type|kind|status|name|model|time|at|date|format|version|language|category|topic|source|by")
 _MAX_CHARS = 200
-_COUNT = re.compile(r"tok|len|count|usage", re.IGNORECASE)
+_COUNT = re.compile(r"tok|len|count|usage|\bn(?:um)?_?(?:gen|pred)", re.IGNORECASE)
 _OTHER_COUNT = re.compile(
     r"prompt|input|(?:^|[._])in(?:_|$)|context|cache|max|min.?tok|budget|limit|cost|price|per.?s|second|time|_ms|country|total.?tok|reasoning|thought|[._]id$|\.[0-9]+$",
     re.IGNORECASE,
@@ -150,4 +150,6 @@ def may_be_count(path: str, value: Any) -> bool:
 
 def is_likely_count(path: str, value: Any) -> bool:
     """Whether it also says that it counts tokens, as `length` and `word_count` do not."""
-    return may_be_count(path, value) and bool(re.search(r"tok|usage\.(?!total)", path, re.IGNORECASE))
+    return may_be_count(path, value) and bool(
+        re.search(r"tok|usage\.(?!total)|\bn_(?:generated|predicted)$", path, re.IGNORECASE)
+    )

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from outlen.importing import values
-from outlen.importing.columns import OPTIONS, PROMPT_HOLDERS, ColumnMap, listed, map_columns
+from outlen.importing.columns import OPTIONS, PROMPT_HOLDERS, USER_FLAGS, ColumnMap, listed, map_columns, plain
 from outlen.importing.exchange import NO_PROMPT, ONE_MESSAGE, UNKNOWN_LAYOUT, BadRow, LoggedExchange, known
 from outlen.importing.logs import bodies, chats, extras
 from outlen.protocols.requests.messages import ROLES, content_text
-from outlen.protocols.values import as_dict, dicts, without_none
+from outlen.protocols.values import as_dict, dicts, first, without_none
 
 _DEPTH = 4  # of a body in a row
 _INDEX = re.compile(r"-?[0-9]{1,9}")
-_MAY_BE_REPLY = re.compile(r"\s*(?:[\[{:]|data:|event:)")
 _REPLY_PARTS = ("choices", "message", "context")
 _PER_ANSWER = ("output_tokens", "answer", "finish_reason", "status", "latency_ms", "prompt_tokens")
+_SETTINGS = ("params", "parameters", "model_params", "model_kwargs", "generation_params", "settings")
 _TEXTS = (*PROMPT_HOLDERS, "answer")
 
 
@@ -74,7 +74,7 @@ def _is_simple(found: LoggedExchange) -> bool:
     prompt = found.get("prompt")
     if type(prompt) is not str or prompt[0] in "[{" or type(found.get("output_tokens")) is list:
         return False
-    if "answer" in found and (type(found["answer"]) is not str or _MAY_BE_REPLY.match(found["answer"])):
+    if "answer" in found and not bodies.is_plain_answer(found["answer"]):
         return False
     return "extra" not in found or dict not in map(type, found["extra"].values())
 
@@ -85,7 +85,10 @@ def _check_speaker(row: dict[str, Any], columns: ColumnMap, every_answer: bool) 
     path = name.split(".") if name in columns.nested else []
     holders = [as_dict(_dig(row, path[:end])) for end in range(1, len(path))]
     if columns.speaker:
-        holders.append({"role": row[columns.speaker]})
+        cell = row[columns.speaker]
+        if plain(columns.speaker) in USER_FLAGS and values.is_flag(cell):
+            cell = "user" if values.flag(cell) else "assistant"
+        holders.append({"role": cell})
     role = next((role for role in map(chats.speaker, reversed(holders)) if role in ROLES), None)
     if role and every_answer and columns.speaker and not columns.has_length:
         raise BadRow(ONE_MESSAGE)
@@ -162,6 +165,8 @@ def _answers(
     # In a plain table, a column such as `format` need not be one of a request's options.
     is_body = bool(messages) or "options" in row or ("suffix" in row and "model" in row)
     settings = {name: value for name, value in row.items() if is_body or name in OPTIONS}
+    if nested := as_dict(values.embedded(first(row, *_SETTINGS))):  # only a cap is surely the request's there
+        settings = without_none(max_tokens=chats.option_fields(nested).get("max_tokens")) | settings
     if not (values.is_blank(found.get("thinking")) or values.is_flag(found["thinking"])):
         setting = found.pop("thinking")  # an effort or an object, for the parser to read
         settings["thinking" if as_dict(setting) else "think"] = setting

@@ -17,7 +17,7 @@ from outlen.protocols.requests.shape import Shape
 from outlen.traces.exchange import make_trace
 from support.traces import CHATGPT, GUIDELLM, LANGFUSE, assistant, encode, jsonl, pairs, read, save, user
 
-LOGS = Path(__file__).parents[1] / "fixtures" / "logs"
+LOGS = Path(__file__).parents[2] / "fixtures" / "logs"
 RIVERS, PUMP = "Name three rivers in Peru.", "Explain how a heat pump works."
 
 

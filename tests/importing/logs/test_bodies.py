@@ -1,5 +1,6 @@
 """Requests and replies, wherever a row has them: true counts, true outcomes, and refusals whose advice works."""
 
+import base64
 import json
 import re
 import shlex
@@ -16,8 +17,8 @@ from outlen.protocols.requests.routes import protocol_for
 from outlen.protocols.requests.shape import OPTIONS, Shape, shape_of
 from support.traces import assistant, completion, jsonl, pairs, read, save, user
 
-LOGS = Path(__file__).parents[1] / "fixtures" / "logs"
-CAPTURES = Path(__file__).parents[1] / "protocols" / "captures"
+LOGS = Path(__file__).parents[2] / "fixtures" / "logs"
+CAPTURES = Path(__file__).parents[2] / "protocols" / "captures"
 BODY = {"model": "m", "messages": [user("Soup?")]}
 
 
@@ -195,7 +196,7 @@ def test_ways_to_say_unfinished(status):
 
 
 def test_an_unknown_status_is_not_taken_for_success(tmp_path):
-    table = "prompt,output_tokens,status,finish_reason\nSoup?,4,throttled,\nStew?,9,served,stop\n"
+    table = "prompt,output_tokens,status,finish_reason\nSoup?,4,shed,\nStew?,9,served,stop\n"
     traces, told = read(tmp_path / "a.csv", table)
     assert ([(t.prompt, t.status) for t in traces], "--column status=-" in told) == ([("Stew?", "ok")], True)
     traces, told = read(tmp_path / "a.csv", table, columns={"status": "-"})
@@ -211,3 +212,62 @@ def test_bedrocks_tool_calls_and_results_read_as_anthropics():
     bedrock = shape({"toolUse": call}, {"toolResult": {"content": [{"json": {"kg": 2}}]}})
     assert bedrock == shape(call | {"type": "tool_use"}, {"type": "tool_result", "content": '{"kg":2}'})
     assert (bedrock.prompt, bedrock.last_tools, bedrock.last_result_chars) == ("How heavy?", ("weigh",), 8)
+
+
+CONVERSE = {"output": {"message": assistant([{"text": "Leek."}])}, "usage": {"outputTokens": 77}}
+CAPTURED = {"request": {"postData": {"text": json.dumps(BODY)}}, "response": {"content": {"text": completion(77)}}}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"request": json.dumps(json.dumps(BODY)), "response": json.dumps(json.dumps(completion(77)))},
+        {"input": {"inputBodyJson": BODY}, "output": {"outputBodyJson": CONVERSE}},
+        {"log": {"entries": [CAPTURED | {"startedDateTime": "2026-03-01T10:00:00Z", "time": 900}]}},
+        {"messages": [user("Soup?"), assistant("Leek.") | {"token_count": 77}]},
+    ],
+)
+def test_the_true_count_is_found_in_other_envelopes(tmp_path, row):
+    traces, told = read(tmp_path / "a.json", row)
+    assert (pairs(traces), told) == ([("Soup?", 77)], "")
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"response": base64.b64encode(json.dumps(completion(77)).encode()).decode()},
+        {"response": "ChatCompletion(id='x', choices=[], usage=CompletionUsage(completion_tokens=77))"},
+        {"response": "<html><head><title>502 Bad Gateway</title></head></html>"},
+        {"response": "Leek.", "stats": {"n_generated": 77}},
+    ],
+)
+def test_what_is_not_the_answers_text_is_not_measured(more):
+    with pytest.raises(OutlenError, match="--tokens-column"):
+        one({"prompt": "Soup?"} | more)
+
+
+@pytest.mark.parametrize(
+    ("more", "outcome"),
+    [
+        ({"params": {"max_tokens": 40}}, ("ok", True)),
+        ({"cancelled": True}, ("cancelled", True)),
+        ({"cancelled": "no", "timed_out": False}, ("ok", False)),
+        ({"timed_out": True}, ("error", False)),
+        ({"status": "DEADLINE_EXCEEDED"}, ("error", False)),
+    ],
+)
+def test_other_signs_that_an_answer_is_not_whole(more, outcome):
+    trace = one({"prompt": "Soup?", "output_tokens": 40} | more)
+    assert (trace.status, trace.censored) == outcome
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Here you go:\n\n```csv\nprompt\nSoup?\n```\n\nAsk for more!\n",
+        "~~~\nprompt\nSoup?\n~~~\n",
+        "is_user,text\ntrue,Soup?\nfalse,Leek.\n",
+    ],
+)
+def test_only_a_tables_prompts_are_prompts(tmp_path, table):
+    assert [row.prompt for row in read_prompts(save(tmp_path / "a.csv", table))] == ["Soup?"]
