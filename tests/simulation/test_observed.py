@@ -223,7 +223,9 @@ def test_people_and_jobs_are_judged_apart(on):
     assert lines[0].startswith("People") and lines[2].startswith("Jobs")
 
 
-def test_chains_are_found_in_traces_that_do_not_name_them():
+@pytest.mark.parametrize("held_together", [10_000, 200])
+def test_chains_are_found_in_traces_that_do_not_name_them(held_together, monkeypatch):
+    monkeypatch.setattr("outlen.simulation.waits.records._LINKED_TOGETHER", held_together)
     named = beside_a_batch(False, workers=3)
     own = compared([replace(trace, id=None, follows=None, served_as=None) for trace in named])
     assert (own.verdict, own.people.requests) == ("helps", 30)
@@ -260,7 +262,7 @@ def test_an_editor_hangs_up_when_it_wants_its_next_completion():
     ],
 )
 def test_a_difference_that_chance_could_make_or_hide_is_no_verdict(gains, matters, unseen_s, verdict):
-    assert _verdict(np.array(gains), 10, matters, unseen_s) == verdict
+    assert _verdict(10 + np.array([np.zeros(3), gains]), matters, unseen_s) == verdict
 
 
 @pytest.mark.parametrize("on", [True, False])

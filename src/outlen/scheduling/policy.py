@@ -136,8 +136,9 @@ class JobsAccount:
         return -spared_s / (pause_s + whole_wait_s)
 
     def settle(self, ended: Entry, now: float) -> None:
-        """Book a request's real time."""
-        self.credit_s = min(self.credit_s + ended.credit_share * (now - ended.counted), self._most_s)
+        """Book a request's real time. Debt is limited too, lest one stalled answer hold people back for hours."""
+        credit_s = self.credit_s + ended.credit_share * (now - ended.counted)
+        self.credit_s = min(max(credit_s, -self._most_s), self._most_s)
 
 
 E = TypeVar("E", bound=Entry)
@@ -187,7 +188,7 @@ class Queue(Generic[E]):
         due, ahead_s = [], 0.0
         tier, before = best.tier, best.arrived - self._together_s
         in_turn, overdrawn = best.link.waits_its_turn, self._account.credit_s < 0
-        late_s = self._turns.late_s(slots) if self.policy.max_overtake_s < math.inf else math.inf
+        late_s = self._turns.late_s(slots) + max(self.policy.max_overtake_s - DEFAULT_MAX_OVERTAKE_S, 0)
         for older in offered:
             if older is best:
                 break

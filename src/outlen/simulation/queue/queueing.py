@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outlen.evaluation.metrics import Floats, Ints
-from outlen.scheduling.chains import Chains, Link
+from outlen.scheduling.chains import Chains, Link, Role
 from outlen.scheduling.cost import Prefix, Rates, Speed
 from outlen.scheduling.dispatcher import Dispatcher
 from outlen.scheduling.lanes import ReplicaState, Ticket
@@ -41,20 +41,30 @@ class Timeline(NamedTuple):
         return self.ended - self.arrived - self.wait
 
 
-def links_of(traces: Sequence[Trace]) -> list[Link]:
-    """Link traces as `serve` would have, from their times. A link's id is its trace's position, as text."""
+def role_named(name: str | None) -> Role:
+    """The role that a trace names. Any other name, or none, means a person."""
+    return Role.__members__.get(name or "", Role.person)
+
+
+def priority_named(name: str | None) -> Priority:
+    """The priority that a trace names. Any other name, or none, means normal."""
+    return Priority.__members__.get(name or "", Priority.normal)
+
+
+def links_of(traces: Sequence[Trace], first: int = 0) -> list[Link]:
+    """Link traces as `serve` would have, from their times. A link's id is its position, counted from `first`."""
     events = []
     for row, trace in enumerate(traces):
         if (arrived := trace.timestamp) is not None and trace.latency_ms is not None:
             # Times are rounded, so an end is put a little early, lest it come after the request that it set off.
             events += [(arrived, False, row), (arrived + max(trace.latency_ms - 5, 0) / 1000, True, row)]
-    chains, links = Chains(), [Link(str(row)) for row in range(len(traces))]
+    chains, links = Chains(), [Link(f"row {first + row}") for row in range(len(traces))]
     for now, is_end, row in sorted(events):
         trace = traces[row]
         if is_end:
             chains.end(links[row], now, answered=trace.status == "ok")
         else:
-            links[row] = chains.arrive(str(row), now, trace.client, trace, conversation=trace.group)
+            links[row] = chains.arrive(links[row].id, now, trace.client, trace, conversation=trace.group)
     return links
 
 

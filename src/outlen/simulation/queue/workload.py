@@ -11,10 +11,10 @@ from outlen.common.classes import LABELS
 from outlen.errors import OutlenError
 from outlen.evaluation.metrics import Floats, Ints, known_classes
 from outlen.evaluation.predictions import Predictions, context_tokens, token_caps
-from outlen.scheduling.chains import Link, Role
+from outlen.scheduling.chains import Link
 from outlen.scheduling.cost import estimate_tokens, prefix_of_text, shared_tokens
 from outlen.scheduling.policy import Priority
-from outlen.simulation.queue.queueing import Sharing, links_of, run_queue
+from outlen.simulation.queue.queueing import Sharing, links_of, priority_named, role_named, run_queue
 from outlen.traces.record import Trace
 
 DEFAULT_RATE = 30.0
@@ -60,7 +60,7 @@ def find_costs(
     rate = tokens_per_second or measured_rate or DEFAULT_RATE
     generation = np.where(measured, timings, tokens / rate)
 
-    roles = [Role.__members__.get(trace.served_as or "", Role.person) for trace in traces]
+    roles = [role_named(trace.served_as) for trace in traces]
     if own_times and not any(trace.served_as for trace in traces):
         roles = [link.role for link in links_of(traces)]
     sharing = _find_sharing(traces, np.where(measured, list(map(_prefill_s, traces)), 0), generation, own_times)
@@ -77,7 +77,7 @@ def find_costs(
         generation=generation,
         sharing=sharing,
         links=[Link(role=role) for role in roles],
-        priorities=[Priority.__members__.get(trace.priority or "", Priority.normal) for trace in traces],
+        priorities=[priority_named(trace.priority) for trace in traces],
         # A cut-off answer held its slot only until the cut, so here it counts at its recorded length.
         classes=known_classes(predictions.actual, None, predictions.thresholds),
         expected=expected,

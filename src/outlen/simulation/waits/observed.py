@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from typing import get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from outlen.common.classes import LABELS, THRESHOLDS
 from outlen.errors import OutlenError
@@ -122,11 +123,11 @@ def compare(visits: Visits, mode: Mode) -> WaitComparison:
     kept = visits["status"] != "error"
     roles = np.select([replay.jobs >= 0, visits["served_as"] == "background"], [2, 1], 0)
     people = kept & (roles == 0)
-    measured, estimates = replay.measured(), _estimates(replay, mode)
-    service = measured.service
+    timelines = _timelines(replay, mode)
+    measured, service = timelines[0], timelines[0].service
 
-    wait = _in_both_orders(mode, measured.wait, estimates[0].wait)
-    verdict, cause, best = _judge_people(replay, mode, estimates, people, backend)
+    wait = _in_both_orders(mode, measured.wait, timelines[1].wait)
+    verdict, cause, best = _judge_people(replay, mode, timelines, people, backend)
     shown, waits = visits[kept], wait[:, kept]
     extra = waits[0] - waits[1]
     noticed = np.abs(extra) > np.maximum(MATTERS * (waits[1] + service[kept]), NOISE_S)
@@ -138,7 +139,7 @@ def compare(visits: Visits, mode: Mode) -> WaitComparison:
         verdict=verdict,
         cause=cause,
         people=_group("people", wait[:, people]) if people.any() else None,
-        jobs=_judge_jobs(replay, mode, estimates, people) if (replay.jobs[kept] >= 0).any() else None,
+        jobs=_judge_jobs(replay, mode, timelines, people) if (replay.jobs[kept] >= 0).any() else None,
         saved_s=-float(extra.sum()),
         mean_service_s=float(service[kept].mean()),
         best_mean_wait_s=best,
@@ -165,31 +166,33 @@ def compare(visits: Visits, mode: Mode) -> WaitComparison:
     )
 
 
-def _estimates(replay: Replay, mode: Mode) -> list[Timeline]:
-    """The other order: first with the clients' pauses as they were, and then with slightly different ones."""
-    ranks = None if mode == "serve" else replay.expected
-    if (replay.follows < 0).all():  # there are no pauses to vary
-        return [replay.run(ranks)]
-    count = min(max(_REPLAYED_ROWS // len(replay.visits), 2), _REPLAYS)
-    return [replay.run(ranks, seed=seed) for seed in range(count)]
+def _timelines(replay: Replay, mode: Mode) -> list[Timeline]:
+    """What happened, then the other order with the clients' pauses as they were, then with slightly different ones."""
+    ranks, count = None if mode == "serve" else replay.expected, 1
+    if (replay.follows >= 0).any():  # else there are no pauses to vary
+        count = min(max(_REPLAYED_ROWS // len(replay.visits), 2), _REPLAYS)
+    return [replay.measured(), *(replay.run(ranks, seed=seed) for seed in range(count))]
 
 
-def _in_both_orders(mode: Mode, measured: Floats, estimated: Floats) -> Floats:
-    """A row of seconds with outlen and a row in arrival order, which is the shape that groups are made from."""
-    return np.stack([measured, estimated] if mode == "serve" else [estimated, measured])
+def _in_both_orders(mode: Mode, measured: ArrayLike, estimated: ArrayLike) -> Floats:
+    """A row of seconds with outlen and a row in arrival order, which is what groups and verdicts are made from."""
+    rows = np.stack(np.broadcast_arrays(measured, estimated))
+    return rows if mode == "serve" else rows[::-1]
 
 
-def _gains(mode: Mode, measured: float, estimates: Sequence[float]) -> Floats:
-    """The seconds that outlen saves, by each estimate of the other order."""
-    return np.subtract(estimates, measured) if mode == "serve" else np.subtract(measured, estimates)
+def _mean_waits(mode: Mode, timelines: Sequence[Timeline], rows: Flags) -> Floats:
+    """These requests' mean wait in both orders, with a column for each replay."""
+    measured, *estimated = (each.wait[rows].mean() for each in timelines)
+    return _in_both_orders(mode, measured, estimated)
 
 
-def _verdict(gains: Floats, seconds: float, matters: float, unseen_s: float = 0.0) -> WaitVerdict:
-    """Judge the gains on a time of so many `seconds`. The first gain is the one that is shown.
+def _verdict(times: Floats, matters: float, unseen_s: float) -> WaitVerdict:
+    """Judge a time in both orders, with a column for each replay. The first is the one that is shown.
 
     The verdict must hold both with and without a loss of `unseen_s`, which no replay can show.
     """
-    chance, bias = (CHANCE * gains.std(ddof=1), _BIAS * seconds) if len(gains) > 1 else (0.0, 0.0)
+    gains = times[1] - times[0]
+    chance, bias = (CHANCE * gains.std(ddof=1), _BIAS * times.min()) if len(gains) > 1 else (0.0, 0.0)
     least, most = sorted((gains.mean(), gains.mean() - unseen_s))
     if least > max(matters, chance + bias) and gains[0] > 0:
         return "helps"
@@ -199,49 +202,41 @@ def _verdict(gains: Floats, seconds: float, matters: float, unseen_s: float = 0.
 
 
 def _judge_people(
-    replay: Replay, mode: Mode, estimates: Sequence[Timeline], people: Flags, backend: BackendUse
+    replay: Replay, mode: Mode, timelines: Sequence[Timeline], people: Flags, backend: BackendUse
 ) -> tuple[WaitVerdict, Cause | None, float | None]:
     """The verdict on people's mean wait. Where outlen does not help, also why, and that with perfect predictions."""
     if people.sum() < FEW:
         return "too_few", None, None
-
-    def mean_wait(timeline: Timeline) -> float:
-        return float(timeline.wait[people].mean())
-
-    visits, measured = replay.visits, mean_wait(replay.measured())
-    in_order = mean_wait(estimates[0]) if mode == "serve" else measured
-    service = visits["latency"] - replay.queued
-    matters = max(MATTERS * (in_order + float(service[people].mean())), NOISE_S / 10)
-    others = [mean_wait(each) for each in estimates]
+    waits, service = _mean_waits(mode, timelines, people), replay.visits["latency"] - replay.queued
+    with_outlen, in_order = waits[:, 0]
+    matters = max(MATTERS * (in_order + service[people].mean()), NOISE_S / 10)
     # The replay sends no request early. Where `serve` would, a person waits for one more of a batch's.
     brief = service[(replay.jobs >= 0) & (service < _BRIEF_S)]
-    early_s = 0.0 if mode == "serve" else float(brief @ brief / max(service.sum(), NOISE_S))
-    verdict = _verdict(_gains(mode, measured, others), min(measured, *others), matters, early_s)
+    verdict = _verdict(waits, matters, 0.0 if mode == "serve" else brief @ brief / max(service.sum(), NOISE_S))
     if verdict == "helps" or (verdict == "cannot_tell" and in_order > 2 * matters):
         return verdict, None, None
-    best = mean_wait(replay.run(service, priorities=False))
+    best = float(replay.run(service, priorities=False).wait[people].mean())
     if in_order <= 2 * matters and verdict != "harms":
         return verdict, "no_queue", best
     if mode == "serve" and (backend.inside_share or 0) > 0.5:
         return verdict, "queue_in_backend", best
-    if len(set(visits["priority"])) > 1:
-        unranked = mean_wait(replay.run(replay.expected, priorities=False))
-        if unranked + matters < (measured if mode == "serve" else mean_wait(estimates[0])):
+    if len(set(replay.visits["priority"])) > 1:
+        unranked = replay.run(replay.expected, priorities=False).wait[people].mean()
+        if unranked + matters < with_outlen:
             return verdict, "client_rules", best
     return verdict, "little_to_gain" if in_order - best <= 2 * matters else "poor_predictions", best
 
 
-def _judge_jobs(replay: Replay, mode: Mode, estimates: Sequence[Timeline], people: Flags) -> JobTimes:
+def _judge_jobs(replay: Replay, mode: Mode, timelines: Sequence[Timeline], people: Flags) -> JobTimes:
     """The verdict on jobs' total times. It must hold whether or not people who are answered sooner ask more."""
-    jobs, timelines = replay.jobs, [replay.measured(), *estimates]
-    measured, *others = (last - first for first, last in (job_spans(each, jobs) for each in timelines))
-    times = _in_both_orders(mode, measured, others[0])
-    gains, in_order = _gains(mode, measured.mean(), [each.mean() for each in others]), times[1].mean()
-    loss = 0.0
+    jobs, loss = replay.jobs, 0.0
     if (readers := people & ~replay.visits["completion"]).any():
-        waits = [each.wait[readers].mean() for each in timelines]
-        loss = unseen_loss(replay, readers, _gains(mode, waits[0], waits[1:]).mean())
-    verdict = _verdict(gains, in_order, MATTERS * in_order, loss * in_order)
+        with_outlen, in_order = _mean_waits(mode, timelines, readers).mean(axis=1)
+        loss = unseen_loss(replay, readers, in_order - with_outlen)
+    measured, *estimated = (last - first for first, last in (job_spans(each, jobs) for each in timelines))
+    times = _in_both_orders(mode, measured, estimated[0])
+    means = _in_both_orders(mode, measured.mean(), np.mean(estimated, axis=1))
+    verdict = _verdict(means, MATTERS * means[1, 0], loss * means[1, 0])
     clients = np.empty(len(measured), object)
     clients[jobs[jobs >= 0]] = replay.visits["client"][jobs >= 0]
     return JobTimes(

@@ -121,13 +121,17 @@ class TraceVisits:
         self.names: dict[str, str] = {}  # of clients, by label: the latest that each was given
 
     def __call__(self, traces: Iterable[Trace]) -> Iterator[Visit]:
-        timed, batches = self._timed(traces), 0
+        timed = self._timed(traces)
+        earlier: list[Trace] = []  # linked again with each batch, so that no chain breaks between two
+        first = 0  # the position of the first of those
         while batch := list(islice(timed, _LINKED_TOGETHER)):
             yield from (visit for trace, visit in batch if trace.served_as)
-            unlinked, batches = [(trace, visit) for trace, visit in batch if not trace.served_as], batches + 1
-            for (_, visit), link in zip(unlinked, links_of([trace for trace, _ in unlinked]), strict=True):
-                own, follows = (id_number(each and f"{batches}/{each}") for each in (link.id, link.follows))
-                yield visit._replace(id=own, follows=follows, served_as=link.role.name)
+            visits = [visit for trace, visit in batch if not trace.served_as]
+            unlinked = earlier + [trace for trace, _ in batch if not trace.served_as]
+            for visit, link in zip(visits, links_of(unlinked, first)[len(earlier) :], strict=True):
+                yield visit._replace(id=id_number(link.id), follows=id_number(link.follows), served_as=link.role.name)
+            earlier = unlinked[-_LINKED_TOGETHER // 10 :]
+            first += len(unlinked) - len(earlier)
 
     def _timed(self, traces: Iterable[Trace]) -> Iterator[tuple[Trace, Visit]]:
         for trace in traces:

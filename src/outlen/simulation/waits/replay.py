@@ -4,15 +4,15 @@ A request that followed another's answer does so in the replay too, after the sa
 when its last one ends, and a person asks again once they have read the answer.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from outlen.evaluation.metrics import Flags, Floats, Ints
 from outlen.scheduling.chains import CONVERSATION_LINK_S, JOB_FROM_LINK, LINK_S, Link, Role
-from outlen.scheduling.policy import ARRIVAL_ORDER, LONGEST_PAUSE_S, SERVE_DEFAULTS, USUAL_PAUSE_S, Priority
-from outlen.simulation.queue.queueing import Timeline, run_queue
+from outlen.scheduling.policy import ARRIVAL_ORDER, LONGEST_PAUSE_S, SERVE_DEFAULTS, USUAL_PAUSE_S
+from outlen.simulation.queue.queueing import Timeline, priority_named, role_named, run_queue
 from outlen.simulation.waits.backend import LoadTimes, SlotPool
 from outlen.simulation.waits.records import NOISE_S, Visits, members, numbered, unfinished
 
@@ -50,9 +50,8 @@ class Replay:
             service = service - self.loads.seen + loading
             pools = [replace(pools[0], slots=np.ones_like(pools[0].slots))]  # further loads can make a new queue
         # A request that was cut short would have gone on, had its turn come sooner.
-        work = np.where(
-            unfinished(visits) | (visits["status"] == "cancelled"), np.fmax(service, self.expected), service
-        )
+        cut_short = unfinished(visits) | (visits["status"] == "cancelled")
+        work = np.where(cut_short, np.fmax(service, self.expected), service)
         service = np.where(unfinished(visits), service, work)
         (stretch, shift), patience = self._chance(seed), self._patience()
         arrived, wait = visits["arrived"].copy(), self.queued.copy()
@@ -72,7 +71,7 @@ class Replay:
                     slots,
                     ARRIVAL_ORDER if ranks is None else SERVE_DEFAULTS,
                     links=None if ranks is None else _links(visits[["served_as", "completion"]][rows], before, after),
-                    priorities=_priorities(visits["priority"][rows]) if priorities else None,
+                    priorities=list(map(priority_named, visits["priority"][rows])) if priorities else None,
                     follows=before,
                     patience=patience[rows],
                 )
@@ -107,16 +106,12 @@ def _links(visits: Visits, follows: Ints, after: Floats) -> list[Link]:
     """The links that `serve` would give requests that come `after` the rows that they follow."""
     links = []
     for (served_as, completion), before, pause_s in zip(visits.tolist(), follows.tolist(), after.tolist(), strict=True):
-        links.append(link := Link(role=Role.__members__.get(served_as, Role.person), completion=completion))
+        links.append(link := Link(role=role_named(served_as), completion=completion))
         if before >= 0:
             link.follows, link.pause_s = "an earlier row", pause_s
             if link.role is Role.person and pause_s <= CONVERSATION_LINK_S:
                 link.number = 1
     return links
-
-
-def _priorities(names: Iterable[str]) -> list[Priority]:
-    return [Priority.__members__.get(name, Priority.normal) for name in names]
 
 
 def followed_rows(visits: Visits) -> Ints:

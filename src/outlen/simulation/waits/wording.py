@@ -10,6 +10,7 @@ from outlen.simulation.waits.records import Accuracy, LongWait, WaitComparison, 
 DAYS_SHOWN = 14
 _NAME_CHARS = 40
 _MODES = {"serve": "through `outlen serve`", "shadow": "through `outlen serve --shadow`", "recorded": "as recorded"}
+_ESTIMATED = {"serve": "arrival order*", "shadow": "with outlen*", "recorded": "with outlen*"}  # a heading
 _ON_PEOPLE = {
     "helps": "People {would}wait less with outlen.",
     "nothing": "People {would}wait about as long with outlen as without it.",
@@ -199,11 +200,6 @@ def tables(result: WaitComparison, narrow: bool = False) -> list[Table]:
     return [*found, _worst(result, narrow)] if result.worst else found
 
 
-def _other(result: WaitComparison) -> str:
-    """The heading of the estimated waits."""
-    return "arrival order" if result.mode == "serve" else "with outlen"
-
-
 def _seconds(value: float) -> str:
     return number(value, "s" if value >= 1 else ".2f")
 
@@ -216,7 +212,7 @@ def _table(result: WaitComparison, title: str, groups: Sequence[WaitGroup], coun
         rows.append(
             [name(group.name), f"{group.requests:,}", *map(_seconds, means), _change(group), *map(_seconds, tails)]
         )
-    header = ["", counted, "mean", f"{_other(result)}*", "change", "P95", f"{_other(result)}*"]
+    header = ["", counted, "mean", _ESTIMATED[result.mode], "change", "P95", _ESTIMATED[result.mode]]
     return Table(f"{title} (*estimated)", header, rows)
 
 
@@ -239,7 +235,7 @@ def _worst(result: WaitComparison, narrow: bool) -> Table:
         for each in result.worst
     ]
     return Table(
-        "The longest waits, in seconds", ["arrived", "tokens", "predicted", "waited", f"{_other(result)}*"], rows
+        "The longest waits, in seconds", ["arrived", "tokens", "predicted", "waited", _ESTIMATED[result.mode]], rows
     )
 
 
