@@ -60,7 +60,7 @@ def test_it_says_when_ordering_cannot_matter(simulate):
     assert "too alike" in simulate(*SMALL, traces=toy_traces(output_tokens=100)).out
     assert "load is too low" in simulate("--burst", 2, "--slots", 4).out
     assert "waits grow" in simulate("--requests", 100, "--load", 1.5, "--seeds", 2).err
-    assert "the queue only grows" in simulate("--requests", 100, "--load", 50, "--seeds", 2).out
+    assert "the queue only grows" in simulate("--requests", 100, "--load", 50, "--seeds", 6).out
 
 
 def test_it_says_where_service_times_came_from(simulate):
