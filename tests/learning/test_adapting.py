@@ -75,6 +75,11 @@ def test_it_can_be_turned_off(toy, tmp_path, in_file):
         assert proxy.send("/outlen/predict", chat(LONG)).answer().json["expected_tokens"] == 90
 
 
+def test_the_gain_is_shown_when_a_cap_leaves_the_model_no_order():
+    latest = [adapting.Scored(tokens, 48, tokens, False, "", "toy") for tokens in (5, 9, 20)]
+    assert adapting.AdaptingStatus(3, latest).taus() == (1, 0)
+
+
 def test_a_rebuild_reads_only_the_good_traces_at_the_end(toy, tmp_path, monkeypatch):
     file, learner = tmp_path / "traces.jsonl", outlen.Learner(outlen.load(toy))
     writer, good = TraceWriter(file), Trace(prompt=LONG, system="Be kind. " * 200, output_tokens=50, domain="Chat")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from outlen.evaluation.metrics import tau_or_none
+from outlen.evaluation.metrics import kendall_tau, tau_or_none
 from outlen.model.adapting.learner import Learner
 from outlen.model.adapting.ridge import MAX_EXAMPLES
 from outlen.traces.record import NOT_STORED, Trace
@@ -34,11 +34,11 @@ class AdaptingStatus:
     latest: Sequence[Scored]
 
     def taus(self) -> tuple[float | None, float | None]:
-        """Tau over the latest answers, with the learner and without."""
+        """Tau over the latest answers, with the learner and without. A model whose predictions are all capped has 0."""
         if not self.latest:
             return None, None
         served, own, tokens, cut_off, *_ = zip(*self.latest, strict=True)
-        return tau_or_none(served, tokens, cut_off), tau_or_none(own, tokens, cut_off)
+        return tau_or_none(served, tokens, cut_off), kendall_tau(own, tokens, cut_off)
 
 
 def rebuild(learner: Learner, file: Path, domain: str | None) -> None:

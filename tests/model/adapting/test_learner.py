@@ -8,11 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import outlen
 from outlen.common.classes import class_of
 from outlen.errors import UsageError
 from outlen.evaluation.metrics import kendall_tau
+from outlen.protocols.requests.parser import parse
+from outlen.protocols.requests.shape import shape_of
 from outlen.traces.record import Trace
 from support.toy import toy_version
 
@@ -247,16 +250,18 @@ def test_it_holds_no_text_and_little_memory_whatever_is_sent(general):
     call = {"id": "1", "type": "function", "function": {"name": "secret", "arguments": f'{{"a": "{text}"}}'}}
     turns = [{"role": "user", "content": text}, {"role": "assistant", "content": text, "tool_calls": [call]}]
     turns.append({"role": "tool", "tool_call_id": "1", "content": text})
+    request = parse({"messages": turns})
+    shape = shape_of(request)
     tracemalloc.start()
     learner = outlen.Learner(general)
     for at in range(3200):
-        body = {"model": f"secret{at}", "system": f"secret {at}", "messages": turns}
-        learner.learn(body, at, client=f"secret{at}")
-        if at < 600:
-            learner.predict(body)
+        named = replace(shape, model=f"secret{at}", system=f"secret {at}")
+        learner.keep(at, encoded := learner.encode(named, request.turns, client=f"secret{at}"))
+        learner.learn_encoded(encoded, at, False)
+    learner.predict({"messages": turns}, client="secret")
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert 20 * 2**20 < held < 40 * 2**20
+    assert 30 * 2**20 < held < 50 * 2**20
     assert not any(b"secret" in one for one in reachable_texts(learner))
 
 
