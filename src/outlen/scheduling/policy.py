@@ -179,7 +179,7 @@ class Queue(Generic[E]):
         if len(offered) == 1 or not self.policy.reorder:
             return offered[0]
         best = min(offered, key=_ORDER)
-        while due := self._due_before(best, offered, slots):
+        while best is not offered[0] and (due := self._due_before(best, offered, slots)):
             best = min(due, key=_ORDER)
         return best
 
@@ -219,7 +219,7 @@ class Queue(Generic[E]):
             return
         entry.counted = now
         entry.credit_share = self._account.share(entry, self.waiting, now, self._turns.pause_s)
-        if entry.link.role is Role.person and entry.link.follows is not None and not entry.link.number:
+        if entry.link.follows is not None and entry.link.role is Role.person and not entry.link.number:
             self._turns.add(entry, now)
 
     def end(self, ended: E, now: float, rivals: Iterable[E], slots: int) -> None:
@@ -231,7 +231,8 @@ class Queue(Generic[E]):
         self._running.remove(ended)
         if not self.policy.reorder:
             return
-        self._account.settle(ended, now)
+        if ended.credit_share:
+            self._account.settle(ended, now)
         arrived, together = ended.arrived, ended.arrived - self._together_s
         patience = 1 if ended.priority is Priority.low else LOW_PATIENCE
         for ahead, rival in enumerate(rivals, 1):
