@@ -37,7 +37,7 @@ def requests_of(day, shadow=False):
 
 def live(ended=(), problem=None, outcomes=(), **now):
     fields = {"model": "toy:1", "variant": "text", "shadow": False, "replicas": (REPLICA,), "speeds": {}}
-    snapshot = Snapshot(**fields | {"waiting": (), "running": (), "outcomes": ()} | now)
+    snapshot = Snapshot(**fields | {"waiting": (), "running": ()} | now)
     page = status.Status(
         lambda: snapshot,
         outcomes,

@@ -86,7 +86,7 @@ class Scheduler(Gate):
 
     def leave(self, call: Call) -> None:
         if (admitted := self._admitted.pop(call, None)) is None:
-            self.counts.end("error", call.http_status)
+            self.counts.ended["error"] += 1
             return
         ticket, prediction, view = admitted.ticket, admitted.prediction, _view(call, admitted)
         if call.reply.queue_ms is None and ticket.run and ticket.run.backend_wait_s:
@@ -107,7 +107,7 @@ class Scheduler(Gate):
             call.trace_fields |= {"replica": view.replica, "slots": slots}
         if self._options.shadow:
             call.trace_fields["shadow"] = True
-        self.counts.end(reply.status, call.http_status)
+        self.counts.ended[reply.status] += 1
         if call.readable:
             self._predicting.observe(call.shape, prediction, reply)
         latency_s, queued_s = time.monotonic() - call.arrived, (reply.queue_ms or 0) / 1000
@@ -141,11 +141,10 @@ class Scheduler(Gate):
             waiting=tuple(view for view in views if view.replica is None),
             running=tuple(view for view in views if view.replica is not None),
             speeds={public_name(llm): speed for llm, speed in self._room.rates.known().items()},
-            outcomes=tuple(self.counts.outcomes),
         )
 
     def _count_rejection(self) -> None:
-        self.counts.end("rejected")
+        self.counts.ended["rejected"] += 1
         self._notices.warn("full", "The queue is full, so requests get 429. Add a replica, or raise --max-queue.")
 
     def _predict_and_ticket(self, call: Call) -> _Admitted:

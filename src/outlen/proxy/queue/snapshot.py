@@ -1,9 +1,8 @@
 """What the scheduler tells of itself, for /health, /metrics and the status page. None of it holds a prompt or a key."""
 
-import time
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from outlen.scheduling.cost import Speed
 
@@ -54,27 +53,13 @@ class ReplicaView:
     loaded: tuple[str, ...]
 
 
-class Outcome(NamedTuple):
-    """How a generation request ended, whether or not it got into the queue."""
-
-    time: float  # seconds since the epoch
-    status: str  # ok, error, cancelled or rejected
-    http_status: int | None  # the backend's, if it answered
-
-
 @dataclass
 class Counts:
-    """Totals since the start, and the latest outcomes."""
+    """Totals since the start."""
 
-    ended: Counter[str] = field(default_factory=Counter)  # requests, by status
-    outcomes: deque[Outcome] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    ended: Counter[str] = field(default_factory=Counter)  # requests, by status: ok, error, cancelled or rejected
     retries: int = 0
     failed_predictions: int = 0
-
-    def end(self, status: str, http_status: int | None = None) -> None:
-        """Count a request that has ended or was turned away."""
-        self.ended[status] += 1
-        self.outcomes.append(Outcome(time.time(), status, http_status))
 
 
 @dataclass(frozen=True)
@@ -88,7 +73,6 @@ class Snapshot:
     waiting: tuple[RequestView, ...]  # oldest first
     running: tuple[RequestView, ...]
     speeds: dict[str, Speed]  # by LLM
-    outcomes: tuple[Outcome, ...]  # oldest first
 
     @property
     def status(self) -> Literal["ok", "degraded", "down"]:

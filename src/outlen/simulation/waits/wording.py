@@ -16,14 +16,14 @@ _ON_PEOPLE = {
     "nothing": "People {would}wait about as long with outlen as without it.",
     "harms": "People {would}wait longer with outlen.",
     "cannot_tell": "outlen cannot tell whether people {would}wait less with it.",
-    "too_few": f"Too few requests came from people to judge, which takes {FEW}.",
+    "too_few": f"Too few requests have come from people: a verdict needs {FEW}.",
 }
 _ON_JOBS = {
     "helps": "Jobs {would}take less time with outlen.",
     "nothing": "Jobs {would}take about as long.",
     "harms": "Jobs {would}take longer with outlen.",
     "cannot_tell": "outlen cannot tell whether jobs {would}take longer.",
-    "too_few": "Too few requests came from jobs to judge.",
+    "too_few": "Too few requests have come from jobs for a verdict.",
 }
 _LEFT_OUT = {
     "replayed": "replayed from a file of prompts, so nobody waited",
@@ -81,8 +81,8 @@ def left_out(waits: Waits) -> list[str]:
 def scope(result: WaitComparison) -> str:
     """Which requests a comparison covers, and when they came."""
     first, last = (time[:16].replace("T", " ") for time in (result.first, result.last))
-    last = last.removeprefix(first[:11])  # the same date is not repeated
-    text = f"This covers {plural(result.all.requests, 'request')} {_MODES[result.mode]}, from {first} to {last} UTC."
+    period = f"at {first}" if first == last else f"from {first} to {last.removeprefix(first[:11])}"
+    text = f"This covers {plural(result.all.requests, 'request')} {_MODES[result.mode]}, {period} UTC."
     if result.cancelled:
         text += f" Their clients cancelled {result.cancelled:,} of them."
     if result.unfinished:
