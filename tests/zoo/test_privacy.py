@@ -11,7 +11,7 @@ import outlen
 from outlen.traces.grouping import request_key
 from outlen.zoo.hashes import data_fingerprint, hashed, keep_hashes
 from outlen.zoo.manifest import Data
-from outlen.zoo.publish import remove_hashes
+from outlen.zoo.removal import remove_hashes
 from outlen.zoo.stores.folder import Folder
 from outlen.zoo.version import read_manifest, sha256
 from support.evaluation import mark_trained, toy_traces, write_traces

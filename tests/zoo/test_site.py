@@ -14,7 +14,7 @@ from outlen.errors import OutlenError
 from outlen.zoo import site
 from outlen.zoo.aliases import move_alias, move_if_unchanged
 from outlen.zoo.index import Move
-from outlen.zoo.publish import remove_version
+from outlen.zoo.removal import remove_version
 from outlen.zoo.resolve import writable_zoo
 from outlen.zoo.stores.folder import Folder
 from support.browser import browser

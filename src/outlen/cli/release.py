@@ -206,7 +206,7 @@ def remove(
     \b
       outlen zoo remove recipes:2
     """
-    from outlen.zoo import publish as versions
+    from outlen.zoo import removal
 
     ref = parse_ref(model)
     if ref.bundled or is_bundled(given(zoo)):
@@ -214,12 +214,12 @@ def remove(
     if ref.version is None:
         raise UsageError(f"Name the version by its number, as in {ref.name}:1. To see them: outlen zoo list {ref.name}")
     store = writable_zoo(zoo)
-    versions.check_removable(store, store.index(missing_ok=not given(zoo)), ref.name, ref.version)
+    removal.check_removable(store, store.index(missing_ok=not given(zoo)), ref.name, ref.version)
     if not yes:
         print(printable(f"Delete {ref} from {store.label} for good? [y/N] "), end="", file=sys.stderr, flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise OutlenError(f"{ref} was not removed. To remove it without being asked, add --yes.")
-    warnings = versions.remove_version(store, ref.name, ref.version)
+    warnings = removal.remove_version(store, ref.name, ref.version)
     warn(*warnings)
     print_result(
         {"name": ref.name, "version": ref.version, "zoo": store.location, "warnings": warnings},
@@ -252,10 +252,10 @@ def remove_hashes(zoo: Zoo = None, as_json: Json = False) -> None:
     \b
       outlen zoo remove-hashes --zoo s3://models/outlen
     """
-    from outlen.zoo import publish as versions
+    from outlen.zoo import removal
 
     store = writable_zoo(zoo)
-    changed = [str(ref) for ref in versions.remove_hashes(store)]
+    changed = [str(ref) for ref in removal.remove_hashes(store)]
     said = f"Took the prompt hashes out of {', '.join(changed)} in {store.label}."
     result = {"zoo": store.location, "changed": changed}
     print_result(result, as_json, said if changed else f"No version in {store.label} holds prompt hashes.")

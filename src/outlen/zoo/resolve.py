@@ -9,7 +9,8 @@ from outlen.common.home import BUNDLED, bundled, home, private_dir
 from outlen.errors import OutlenError, UsageError, needs_extra
 from outlen.zoo.index import INDEX, Index, Ref, parse_ref, pick
 from outlen.zoo.manifest import MANIFEST, Manifest
-from outlen.zoo.stores.folder import Folder, cache_of, cached_index, fetch
+from outlen.zoo.stores.cache import cache_of, cached_index, fetch
+from outlen.zoo.stores.folder import Folder
 from outlen.zoo.stores.store import Store, Unreachable, WritableStore
 from outlen.zoo.version import read_manifest
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from outlen.zoo.card import tau
 from outlen.zoo.index import Index, Listing, Move, Ref, parse_ref, pick
 from outlen.zoo.resolve import Location, bundled_zoo, default_zoos, given, is_bundled, open_zoo, zoo_for
-from outlen.zoo.stores.folder import cache_of, cached_index
+from outlen.zoo.stores.cache import cache_of, cached_index
 from outlen.zoo.stores.store import Store, Unreachable, noting
 
 
