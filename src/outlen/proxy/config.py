@@ -31,6 +31,13 @@ MAX_BYTES = 2**20
 POLL_S = 0.5
 _MAX_NAME = 64
 _SELECTORS = ("key", "user", "address", "label")
+# What to do about a syntax error, by how tomllib's message starts. The last fits any.
+_TOML_HINTS = (
+    (("Cannot",), "A setting or a client is given twice. Keep one."),
+    (("Expected ']'",), 'A name with a space or a sign in it needs quotes, as in [clients."Ann Lee"].'),
+    (("Unescaped", "Invalid hex"), "Put text that has a backslash in single quotes."),
+    (("",), "Text goes in straight quotes, and true and false in lower case."),
+)
 
 Place = tuple[str, ...]
 """The TOML keys that lead to a value."""
@@ -90,7 +97,8 @@ class ConfigFile:
         except (ValueError, RecursionError) as error:  # tomllib's own message may quote the file
             found = re.search(r"\(at line (\d+), column \d+\)$", str(error))
             line = int(found[1]) if found else text.rstrip().count("\n") + 1
-            why = "This is not valid TOML. Text goes in straight quotes, and a setting or a client is given only once."
+            hint = next(hint for starts, hint in _TOML_HINTS if str(error).startswith(starts))
+            why = f"This is not valid TOML. {hint}"
         raise UsageError(f"{self.path}, line {line}: {why}")
 
 
@@ -122,7 +130,20 @@ def _read_selectors(kind: str, value: Any) -> list[Selector]:
     values = value if isinstance(value, list) else [value]
     if not all(isinstance(each, str) for each in values):
         raise ValueError(f"{kind} must be text in quotes, or a list of such.")
+    if kind in ("key", "user"):
+        for each in values:
+            _check_is_literal(kind, each.strip())
     return [parse_selector(kind, each) for each in values]
+
+
+def _check_is_literal(kind: str, text: str) -> None:
+    """Refuse a key or a user that stands for something else. Taken as written, it would quietly match nobody."""
+    if re.fullmatch(r"\$\{?[A-Z_][A-Z0-9_]*\}?", text):
+        raise ValueError(f"{kind} is not read from the environment. Write the value itself, or use a label.")
+    if text.startswith("*") or text.endswith("*"):
+        raise ValueError(f'{kind} takes no wildcard. Give a list, or label = "*" for everyone.')
+    if (kind == "key" and "," in text) or (kind == "user" and text.count("@") > 1):
+        raise ValueError(f'{kind} holds several values. Give them as a list, such as ["a", "b"].')
 
 
 def _read_choice(setting: str, choices: Sequence[Enum], value: Any) -> Enum:
