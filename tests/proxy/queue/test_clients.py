@@ -40,6 +40,13 @@ def test_an_e_mail_address_matches_in_any_case(sent):
     assert clients.identify({}, "zoey@example.org", None).priority.name == "normal"
 
 
+def test_a_key_of_several_words_counts_whole():
+    clients = Clients(b"s", ["key:the jobs key=low"])
+    for header, priority in [("Bearer the jobs key", "low"), ("Bearer the agents key", "normal")]:
+        assert clients.identify({"Authorization": header}, None, None).priority.name == priority
+    assert label({"X-Api-Key": "the jobs key"}) == label({"Authorization": "bearer  the jobs key"})
+
+
 def test_a_label_cannot_be_tested_without_the_homes_secret():
     secret = load_secret(NOTICES)
     assert secret == load_secret(NOTICES) and len(secret) >= 32

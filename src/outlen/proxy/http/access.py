@@ -26,7 +26,10 @@ _PLACEHOLDERS = frozenset({"bearer", "ollama", "empty", "none", "lm-studio", "no
 
 def api_key(headers: Mapping[str, str]) -> str:
     """The key that a request bears, or "" if it has none or a placeholder."""
-    key = next((value.rpartition(" ")[2] for name in KEY_HEADERS if (value := headers.get(name))), "")
+    name = next((name for name in KEY_HEADERS if headers.get(name)), "")
+    key = headers.get(name, "").strip()
+    if name == "Authorization" and key:
+        key = key.split(maxsplit=1)[-1]  # without its scheme, such as Bearer
     return "" if key.lower() in _PLACEHOLDERS else key
 
 

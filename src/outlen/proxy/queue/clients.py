@@ -61,7 +61,7 @@ def parse_selector(kind: str, value: str) -> Selector:
     """Check a key, user, address or label. The `ValueError` never quotes the value, which may be a key."""
     value = value.strip()
     if kind == "key":
-        if key := api_key({"Authorization": value}):
+        if key := api_key({"X-Api-Key": re.sub(r"(?i)^(bearer|basic) +", "", value)}):
             return Selector(kind, key)
         raise ValueError("key must be an API key. Placeholders such as ollama count as none.")
     if kind == "user":
