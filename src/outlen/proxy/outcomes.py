@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 def refusal_cause(refusal: Refusal) -> str:
     """Why outlen itself turned a request down."""
-    other = f"outlen answered {refusal.status} (`{refusal.code}`), and told the client what to change."
+    other = f"outlen answered {refusal.status} with the code `{refusal.code}`, and told the client what to change."
     return _REFUSALS.get(refusal.code, other)
 
 

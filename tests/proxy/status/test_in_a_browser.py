@@ -73,6 +73,6 @@ def test_the_page_says_when_outlen_is_finishing_its_last_requests(watched):
     proxy.terminate()
     # Only a connection that was open already can hear why, and a browser may have closed its own.
     until(lambda: "out of date" in tab.text, "the page to notice")
-    assert re.search("told to stop. It finishes|or be finishing its last requests", tab.text)
+    assert re.search("told to stop. It has stopped, or|or be finishing its last requests", tab.text)
     seen.finish()
     assert pending.answer().status == 200

@@ -17,7 +17,7 @@ async function fetchPage() {
     if (!stopping) return {problem: `This page cannot be fetched (HTTP ${reply.status}).`};
   } catch {}
   // Once it is stopping, outlen accepts no connection, so nothing more can be learnt from it.
-  if (stopping) return {problem: "outlen was told to stop. It finishes the requests that it has, and takes no new ones."};
+  if (stopping) return {problem: "outlen was told to stop. It has stopped, or is finishing its last requests."};
   return {problem: "outlen cannot be reached. It may have stopped, or be finishing its last requests."};
 }
 
