@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from outlen.common.display import plural
-from outlen.common.times import period
+from outlen.importing.context import ReadOptions
 from outlen.importing.read import ReadReport, iter_traces
-from outlen.importing.select import drop_superseded
+from outlen.importing.select import LeftOut, drop_superseded, in_period
 from outlen.model.model import Model
 from outlen.traces.grouping import families
 from outlen.traces.record import CLOCK_SKEW_S, Trace
@@ -87,10 +86,11 @@ def read_recent(
     """
     report = ReadReport()
     traces = _domain_traces(domain, file, report)
+    left_out: LeftOut = []
     if since or until:
-        traces = _in_period(traces, since, until, report)
+        traces = in_period(traces, ReadOptions(since=since, until=until), left_out)
     recent = latest(drop_superseded(traces, report))
-    for line in report.lines():
+    for line in (*report.lines(), *(sentence for sentence, _ in left_out)):
         say(line)
     return recent
 
@@ -104,22 +104,6 @@ def _domain_traces(domain: str, file: str | None, report: ReadReport) -> Iterato
         for trace in iter_traces([recorded], None, report):
             if not trace.domain or trace.domain.casefold() == domain.casefold():
                 yield trace
-
-
-def _in_period(traces: Iterable[Trace], since: str | None, until: str | None, report: ReadReport) -> Iterator[Trace]:
-    start, end = period(since, until)
-    undated = 0
-    for trace in traces:
-        arrival = trace.timestamp
-        if arrival is None:
-            undated += 1
-        elif start <= arrival < end:
-            yield trace
-    if undated:
-        flag = "--since" if since else "--until"
-        report.note(
-            f"Left out {plural(undated, 'trace')} with no time, or one in the future, which {flag} cannot place."
-        )
 
 
 def latest(traces: Iterable[Trace]) -> RecentTraces:
