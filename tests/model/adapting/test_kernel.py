@@ -24,7 +24,7 @@ def test_words_hash_as_they_are_defined(blocks):
 def features(rng, size=8):
     text = " ".join(rng.choices(["list", "poem", "why", "code", "one", "story", "?"], k=size))
     # The clients all fall in one set, so that they push each other out.
-    groups = rng.randrange(1, 4), rng.getrandbits(1) * 0xDEADBEEF + 9, 4096 * rng.choice([1, 1, 1, 2, 3, 4, 5, 6])
+    groups = rng.randrange(1, 4), rng.getrandbits(1) * 0xDEADBEEF + 9, 4096 * rng.choice([1] * 12 + [2, 3, 4, 5, 6])
     predicted = log_length(rng.uniform(1, 900))
     sizes = [rng.random() for _ in range(8)]
     return text, Features(kernel.hash_words([(1, 0.7, 0.2, text)]), sizes, *groups, predicted, 0.6)

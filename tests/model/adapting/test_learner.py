@@ -220,6 +220,25 @@ def test_one_clients_endless_answers_leave_a_new_clients_level_alone(learner):
     assert learner.predict("Handle ticket 1 of the type quux please", client="new").expected_tokens < 1.5 * before
 
 
+@pytest.mark.parametrize("lengths", [(1, 100_000), (100_000,), (*[300] * 19, 100_000), (1,)])
+def test_a_burst_of_one_clients_odd_answers_leaves_anothers_lengths_alone(learner, lengths):
+    play(learner, traffic(380), client="honest")
+    rng, scale = random.Random(0), learner.scale()
+    play(learner, ((body, rng.choice(lengths)) for body, _ in traffic(300, 1)), client="odd")
+    if len(lengths) == 2:
+        assert learner.scale() < 3 * scale
+    said, actual = play(learner, traffic(100, 2), client="honest")
+    # Answers that are always endless look like a true change in what these words mean.
+    assert 0.7 < means(said).sum() / actual.sum() < (2 if lengths == (100_000,) else 1.35)
+    assert tau(said, actual) > 0.4
+
+
+def test_the_sum_holds_when_all_answers_are_wild(learner):
+    rng = random.Random(0)
+    said, lengths = play(learner, ((body, rng.choice([10, 2000])) for body, _ in traffic(700)))
+    assert means(said)[200:].sum() / lengths[200:].sum() == pytest.approx(1, abs=0.15)
+
+
 def test_the_scale_is_each_llms_own_and_shows_nothing_of_the_text(general, learner):
     for llm, factor in [("tiny:latest", 0.25), ("big", 3)] * 60:
         learner.learn("Why?", factor * general.predict("Why?").expected_tokens, llm=llm)

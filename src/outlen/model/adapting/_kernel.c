@@ -274,9 +274,9 @@ static void spread_learn(Spread *spread, double median, double error, double p90
     spread->variance = variance_with(spread->variance, clipped, answers);
     spread->bias += DRIFT_RATE * (fmin(miss, 8) - spread->bias);
     spread->squares += DRIFT_RATE * (pow(fmin(miss, 8), 2) - spread->squares);
-    rate = 1 / fmin(answers + 200 * spread->variance, 400);
+    rate = 1 / fmin(answers + 200 * fmin(spread->variance, 1 / spread->variance), 400);
     if (spread->variance < 0.5) rate = fmax(rate, 0.2 * pow(spread->bias * spread->bias / (spread->squares + 1e-4), 3));
-    rate /= 1 + pow(spread->run / 0.5, 4);
+    rate /= 1 + pow(spread->run * spread->run / (0.4 * spread->variance), 2);
     spread->run += 0.25 * (clipped - spread->run);
     spread->usual_tokens += (tokens - spread->usual_tokens) / fmin(answers, 50);
     rate *= fmin(tokens / spread->usual_tokens, 4);
@@ -291,8 +291,9 @@ static double chance_above(Spread spread, double error) { return 0.5 - 0.5 * tan
 
 enum { OFFSET = 8, SETS = 2048, WAYS = 4, SIZES = 8, DENSE = SIZES + 1 };
 enum { FIRST_ANSWERS = 50, CENTRE_ANSWERS = 20, TRUST_ANSWERS = 25, MEAN_ANSWERS = 60, INHERITED_ANSWERS = 3 };
-enum { HANDOVER_ANSWERS = 40, FEWEST_TO_HAND_OVER = 10 };
+enum { HANDOVER_ANSWERS = 40, FEWEST_TO_HAND_OVER = 10, OWN_SPREAD_ANSWERS = 50 };
 #define GROSS 0.9
+#define WILD 2.5
 #define OUTLIER 1.5
 #define PREDICTED 0.45
 #define RATIO_DECAY 0.973
@@ -406,7 +407,8 @@ static Estimate estimate(Correction *self, const Features *request) {
         found.plain += found.correction;
     }
     trust *= self->all.answers / (self->all.answers + TRUST_ANSWERS);
-    found.median = found.plain + trust * found.centred, found.spread = usual->spread;
+    found.median = found.plain + trust * found.centred;
+    found.spread = (groups[CLIENT] && groups[CLIENT]->answers >= OWN_SPREAD_ANSWERS ? groups[CLIENT] : usual)->spread;
     return found;
 }
 
@@ -431,13 +433,14 @@ static double common_level(const Correction *self) {
     return mean * clip(2 - fabs(mean) / GROSS, 0, 1);
 }
 
-static void learn_means(Fit *fit, double predicted, double correction, double length) {
+static void learn_means(Fit *fit, double predicted, double correction, double length, double weight) {
+    const double decay = pow(RATIO_DECAY, weight);
     const double change = (correction - fit->mean_correction) / fmin(++fit->corrections, MEAN_ANSWERS);
     if (fit->level.answers <= CENTRE_ANSWERS) fit->centre += (predicted - fit->centre) / fit->level.answers;
     fit->mean_correction += change;
     if (fit->handover) fit->handover--, fit->level.value += change, fit->level.served += change;
-    fit->actual = fit->actual * RATIO_DECAY + tokens_of(length);
-    fit->predicted = fit->predicted * RATIO_DECAY + tokens_of(predicted);
+    fit->actual = fit->actual * decay + weight * tokens_of(length);
+    fit->predicted = fit->predicted * decay + weight * tokens_of(predicted);
 }
 
 static PyObject *learn(PyObject *object, PyObject *args) {
@@ -471,17 +474,22 @@ static PyObject *learn(PyObject *object, PyObject *args) {
     for (int i = LLM; i < GROUPS; i++) groups[i] = count_in(self, request.keys[i], groups[i > CONTEXT ? CONTEXT : ALL]);
     for (int i = 0; i < GROUPS; i++) levels[i] = &groups[i]->fit.level;
     share_error(levels, error);
+    weight = pow(fmin(WILD / levels[CLIENT]->noise, 1), 4);
     for (int i = 0; i < GROUPS; i++) {
         Group *group = groups[i];
         trust_learn(&group->trust, found.centred, found.median - found.plain + clip(error, -OUTLIER, OUTLIER));
         for (int size = 0; size < SIZES && group->answers <= CENTRE_ANSWERS; size++) {
             group->centre[size] += (request.sizes[size] - group->centre[size]) / group->answers;
         }
-        learn_means(&group->fit, request.predicted, found.correction, found.median + fmin(drawn, MOST_ERROR));
+        learn_means(&group->fit, request.predicted, found.correction, found.median + fmin(drawn, MOST_ERROR), weight);
     }
-    weight = pow(fmin(levels[CONTEXT]->noise / levels[CLIENT]->noise, 1), 4);
     spread_learn(&self->all.spread, found.median, drawn, request.p90_lead, weight);
     spread_learn(&groups[CONTEXT]->spread, found.median, drawn, request.p90_lead, weight);
+    if (groups[CLIENT]->answers <= OWN_SPREAD_ANSWERS && weight == 1) {
+        groups[CLIENT]->spread = groups[CONTEXT]->spread;
+    } else {
+        spread_learn(&groups[CLIENT]->spread, found.median, drawn, request.p90_lead, 1);
+    }
     example->noise = fmax(levels[CLIENT]->noise, 1);
     ridge_learn(&self->ridge, example, request.keys[CLIENT]);
     self->held = self->all.answers < FIRST_ANSWERS ? common_level(self) : 0;

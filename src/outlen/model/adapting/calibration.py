@@ -127,11 +127,12 @@ class Spread:
         self.bias += _DRIFT_RATE * (min(miss, 8) - self.bias)
         self.squares += _DRIFT_RATE * (min(miss, 8) ** 2 - self.squares)
         # The mean moves slowly, unless its errors keep falling on one side. Where answers vary much, that is usual.
-        rate = 1 / min(self.answers + 200 * self.variance, 400)
+        prior = 200 * min(self.variance, 1 / self.variance)  # SKEW is a fair guess only for an ordinary variance
+        rate = 1 / min(self.answers + prior, 400)
         if self.variance < 0.5:
             rate = max(rate, 0.2 * (self.bias**2 / (self.squares + 1e-4)) ** 3)
         # A run of large errors is a change of level, and says little of the spread.
-        rate /= 1 + (self.run / 0.5) ** 4
+        rate /= 1 + (self.run**2 / (0.4 * self.variance)) ** 2
         self.run += 0.25 * (clipped - self.run)
         # It is a sum that must come out right, so long answers count for more.
         self.usual_tokens += (math.exp(median) - self.usual_tokens) / min(self.answers, 50)

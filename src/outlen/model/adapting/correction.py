@@ -26,6 +26,8 @@ _GROSS = 0.9  # an error in level is held back whole up to this, and not at all 
 _CENTRE_ANSWERS, _TRUST_ANSWERS, _MEAN_ANSWERS = 20, 25, 60
 _INHERITED_ANSWERS = 3  # what a new group's mean correction, which is a wider group's, counts for
 _HANDOVER_ANSWERS, _FEWEST_TO_HAND_OVER = 40, 10
+_OWN_SPREAD_ANSWERS = 50  # from then on, no other client's answers bear on a client's mean and p90
+_WILD = 2.5  # a variance of log length beyond that of any ordinary traffic
 _OUTLIER = 1.5  # a larger error counts as this, for trust
 _PREDICTED = 0.45  # the value of the model's prediction as a feature
 _RATIO_DECAY = 0.973  # a half-life of 25 answers
@@ -146,16 +148,20 @@ class Correction:
         pair, client = (self._count_in(key, context) for key in (mix(request.llm, request.context), request.client))
         groups = self._all, llm, context, pair, client
         share_error([group.fit.level for group in groups], error)
+        noise = client.fit.level.noise
+        weight = min(_WILD / noise, 1) ** 4  # a client whose answers are wild teaches the others little
         for group in groups:
             group.trust.learn(found.centred, found.median - found.plain + clip(error, -_OUTLIER, _OUTLIER))
             if group.answers <= _CENTRE_ANSWERS:
                 group.centre += (np.array(request.sizes) - group.centre) / group.answers
-            _learn_means(group.fit, request.predicted, found.correction, found.median + min(drawn, MOST_ERROR))
+            _learn_means(group.fit, request.predicted, found.correction, found.median + min(drawn, MOST_ERROR), weight)
 
-        # A client whose answers are wild teaches the others little.
-        noise = client.fit.level.noise
         for group in (self._all, context):
-            group.spread.learn(found.median, drawn, request.p90_lead, min(context.fit.level.noise / noise, 1) ** 4)
+            group.spread.learn(found.median, drawn, request.p90_lead, weight)
+        if client.answers <= _OWN_SPREAD_ANSWERS and weight == 1:
+            client.spread = replace(context.spread)
+        else:
+            client.spread.learn(found.median, drawn, request.p90_lead, 1)
         self._ridge.learn(
             found.entries, request.context, request.llm, request.client, request.predicted, length, max(noise, 1)
         )
@@ -180,7 +186,8 @@ class Correction:
         for group in groups:
             trust = group.trust.given(trust)
         trust *= self._all.answers / (self._all.answers + _TRUST_ANSWERS)
-        return _Estimate(entries, correction, centred, plain, plain + trust * centred, lag, usual.spread)
+        spread = client.spread if client and client.answers >= _OWN_SPREAD_ANSWERS else usual.spread
+        return _Estimate(entries, correction, centred, plain, plain + trust * centred, lag, spread)
 
     def _common_level(self) -> float:
         """The part of the mean level that is held back during the first answers.
@@ -222,7 +229,7 @@ def _entries(request: Features, usual: _Group) -> NDArray[Any]:
     return np.concatenate([np.array(dense, ENTRY), np.frombuffer(request.hashed, ENTRY)])
 
 
-def _learn_means(fit: _Fit, predicted: float, correction: float, length: float) -> None:
+def _learn_means(fit: _Fit, predicted: float, correction: float, length: float, weight: float) -> None:
     """Add one answer to a group's running means."""
     if fit.level.answers <= _CENTRE_ANSWERS:
         fit.centre += (predicted - fit.centre) / fit.level.answers
@@ -232,5 +239,5 @@ def _learn_means(fit: _Fit, predicted: float, correction: float, length: float) 
     if fit.handover:
         fit.handover -= 1
         fit.level.shift(change)
-    fit.actual = fit.actual * _RATIO_DECAY + _tokens_of(length)
-    fit.predicted = fit.predicted * _RATIO_DECAY + _tokens_of(predicted)
+    fit.actual = fit.actual * _RATIO_DECAY**weight + weight * _tokens_of(length)
+    fit.predicted = fit.predicted * _RATIO_DECAY**weight + weight * _tokens_of(predicted)
