@@ -51,6 +51,7 @@ PROMPT_HOLDERS = ("prompt", "messages", "request")
 LENGTH_HOLDERS = ("output_tokens", "answer", "usage", "total_tokens")
 
 SPEAKERS = ("role", "from", "speaker", "author", "sender")
+SETTINGS = ("params", "parameters", "model_params", "model_kwargs", "generation_params", "settings")
 USER_FLAGS = ("isuser", "ishuman", "iscreatedbyuser")
 NO_COLUMN = "-"
 """As in `--column status=-`, which says that no column holds the field."""
@@ -70,6 +71,7 @@ OPTIONS = {path.partition(".")[0] for paths in TABLES["fields"].values() for pat
 
 # A row with one of these may be a span, a chat, a reply or the like, which have readers of their own.
 _SHAPED = OPTIONS | {
+    *SETTINGS,
     *("input", "suffix", "choices", "candidates", "eval_count", "call_type", "run_type", "custom_id", "chat"),
     *("history", "mapping", "observations", "requests", "benchmarks", "attributes", "spans", "data"),
     *("resourceSpans", "scopeSpans", "context.span_id", "span_id", "spanId", "spanID"),

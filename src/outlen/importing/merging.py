@@ -191,7 +191,7 @@ def _compare(
 ) -> tuple[list[bool], set[HashedRow]]:
     """Whether each staged line is to be written, and the stored rows that some of those replace."""
     passed = list(itertools.chain.from_iterable(wanted))
-    if not existing and len(wanted) == 1:
+    if not existing and len(wanted) == 1:  # there is nothing to compare with
         return passed, set()
     if target in existing and _has_lines(target, itertools.compress(_rewound(staged), passed)):
         return [], set()

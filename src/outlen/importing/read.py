@@ -247,7 +247,7 @@ class _Reader:
 def _not_an_object(row: Any) -> Found:
     if isinstance(row, str):
         return {"prompt": row}
-    return row if isinstance(row, Trace | BadRow) else BadRow("not a JSON object")
+    return row if isinstance(row, Trace | BadRow) else BadRow('not an object. Write each row as {"prompt": ...}')
 
 
 def _lack(report: ReadReport) -> str:

@@ -94,7 +94,7 @@ def summarize(traces: Iterable[Trace]) -> TraceSummary:
 
     lengths.sort()
     usable, total, sufficiency = len(lengths) + tally["cut_off"], tally["traces"], census.sufficiency()
-    classes = dict(zip(LABELS, (part.count for part in _bins(lengths, (0, *THRESHOLDS))), strict=True))
+    classes: dict[str, int] = dict(zip(LABELS, (part.count for part in _bins(lengths, (0, *THRESHOLDS))), strict=True))
     return TraceSummary(
         traces=total,
         usable=usable,

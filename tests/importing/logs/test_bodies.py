@@ -250,6 +250,8 @@ def test_what_is_not_the_answers_text_is_not_measured(more):
     ("more", "outcome"),
     [
         ({"params": {"max_tokens": 40}}, ("ok", True)),
+        ({"params": '{"max_new_tokens": 40, "n": 5}'}, ("ok", True)),
+        ({"status": "ＯＫ."}, ("ok", False)),
         ({"cancelled": True}, ("cancelled", True)),
         ({"cancelled": "no", "timed_out": False}, ("ok", False)),
         ({"timed_out": True}, ("error", False)),

@@ -21,6 +21,7 @@ Rows = Iterator[tuple[int, Any]]
 # Between items, hand-edited and pasted files have spare commas, comments and Markdown fences.
 _GAP = re.compile(r"(?:[\s,\ufeff]++|//[^\r\n]*+(?=[\r\n])|```[a-z]*+|/\*[^*]*+\*/)*+")
 _LIST = re.compile(r'"(\w+)"\s*:\s*\[')
+_INVALID = "not valid JSON. Mend the line, or remove it"
 _REOPENED = '{"": 0'  # stands for the outer object so far, so that its members after the list can be decoded
 _decode = json.JSONDecoder(strict=False).raw_decode
 
@@ -57,7 +58,7 @@ def _lines(source: FileSource) -> Rows:
             if not text or FENCE.fullmatch(text):
                 continue
             is_cut = line[-1] not in "\r\n" or (text[0] == "{" and text[-1] != "}" and _ran_out(error))
-            value = BadRow(CUT_OFF) if is_cut else BadRow("not valid JSON", getattr(error, "msg", str(error)))
+            value = BadRow(CUT_OFF) if is_cut else BadRow(_INVALID, getattr(error, "msg", str(error)))
         for row in _rows_in(value, chosen):
             yield number, row
 

@@ -241,7 +241,7 @@ def transcript(messages: list[dict[str, Any]], shared: LoggedExchange) -> Iterat
     context = start(shared.pop("system", None))
     shared["conversation"] = Conversation(said)
     if all(item["role"] in ROLES and item["role"] != "assistant" for item in said):
-        yield BadRow("a conversation with no answer in it")
+        yield BadRow("a conversation with no answer in it. To get one, use `outlen collect-traces --prompts`")
     # Where some answers have counts, those are the examples, and the others are only history.
     is_counted = any(item.get("output_tokens") is not None for item in said)
     for index, item in enumerate(said):

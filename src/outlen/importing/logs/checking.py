@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -65,16 +66,16 @@ _ERROR_CHARS = 300  # some servers quote the whole request
 
 
 def _status(value: Any, locale: Locale) -> str:
-    word = values.text(value).strip().lower().removesuffix(".0")
+    word = unicodedata.normalize("NFKC", values.text(value)[:100]).lower().strip().removesuffix(".0").rstrip(".")
     with suppress(ValueError):  # a code, however a spreadsheet spells it
         word = str(values.count(value, locale.decimal))
     if word in _STATUSES:
         return _STATUSES[word]
     if code := re.fullmatch(r"([1-5])[0-9]{2}(?: [a-z ]+)?", word):
         return "ok" if code[1] == "2" else "error"
-    if _CANCELLED.search(word[:100]):
+    if _CANCELLED.search(word):
         return "cancelled"
-    if _FAILURE.search(word[:100]):
+    if _FAILURE.search(word):
         return "error"
     return _UNKNOWN
 
@@ -233,7 +234,9 @@ def _reject(name: str, value: Any, error: ValueError, source: RowSource, place: 
             ) from None
         reason = f"{name} may have a decimal mark or a thousands mark. To say which, pass --decimal"
     elif name == "output_tokens":
-        raise BadRow(f"the token count {error}", _shown(value)) from None
+        raise BadRow(
+            f"the token count {error}. Correct it, or name another column with --tokens-column", _shown(value)
+        ) from None
     source.report.drop(source.name, place, reason, _shown(value), source.unit)
 
 
@@ -254,7 +257,7 @@ def to_trace(counter: TokenCounter, exchange: LoggedExchange, source: RowSource,
     if "latency_s" in fields:
         fields.setdefault("latency_ms", fields.pop("latency_s"))
     if not _OUTCOMES.isdisjoint(fields):
-        _check_status(fields, exchange.get("status"), is_finished="conversation" in exchange)
+        _settle_status(fields, exchange)
     if not (fields.get("output_tokens") and _OTHER_COUNTS.isdisjoint(exchange)):
         _settle_length(fields, exchange, source, counter)
     if ("max_tokens" in fields or "ignore_eos" in fields) and _was_cut_off(fields):
@@ -266,7 +269,7 @@ def to_trace(counter: TokenCounter, exchange: LoggedExchange, source: RowSource,
     return Trace(**fields)
 
 
-def _check_status(fields: dict[str, Any], spelled: Any, is_finished: bool) -> None:
+def _settle_status(fields: dict[str, Any], exchange: LoggedExchange) -> None:
     """Bring the status into line with the error and the finish reason. An unknown one needs one of those."""
     for flag, meaning in (("cancelled", "cancelled"), ("timed_out", "error")):
         if fields.pop(flag, False) and fields.get("status") != "error":
@@ -275,8 +278,8 @@ def _check_status(fields: dict[str, Any], spelled: Any, is_finished: bool) -> No
     if status in ("ok", _UNKNOWN) and (fields.get("error") or reason in ABORTED):
         fields["status"] = "error"
     elif status == _UNKNOWN:
-        if not (reason or is_finished):
-            raise BadRow(_UNKNOWN_STATUS, _shown(spelled))
+        if not (reason or "conversation" in exchange):
+            raise BadRow(_UNKNOWN_STATUS, _shown(exchange["status"]))
         fields["status"] = "ok"
     elif status == "cancelled" and reason == "length":  # some logs call an answer that reached its cap incomplete
         fields["status"] = "ok"

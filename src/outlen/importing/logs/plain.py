@@ -6,7 +6,16 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from outlen.importing import values
-from outlen.importing.columns import OPTIONS, PROMPT_HOLDERS, USER_FLAGS, ColumnMap, listed, map_columns, plain
+from outlen.importing.columns import (
+    OPTIONS,
+    PROMPT_HOLDERS,
+    SETTINGS,
+    USER_FLAGS,
+    ColumnMap,
+    listed,
+    map_columns,
+    plain,
+)
 from outlen.importing.exchange import NO_PROMPT, ONE_MESSAGE, UNKNOWN_LAYOUT, BadRow, LoggedExchange, known
 from outlen.importing.logs import bodies, chats, extras
 from outlen.protocols.requests.messages import ROLES, content_text
@@ -16,7 +25,6 @@ _DEPTH = 4  # of a body in a row
 _INDEX = re.compile(r"-?[0-9]{1,9}")
 _REPLY_PARTS = ("choices", "message", "context")
 _PER_ANSWER = ("output_tokens", "answer", "finish_reason", "status", "latency_ms", "prompt_tokens")
-_SETTINGS = ("params", "parameters", "model_params", "model_kwargs", "generation_params", "settings")
 _TEXTS = (*PROMPT_HOLDERS, "answer")
 
 
@@ -165,7 +173,7 @@ def _answers(
     # In a plain table, a column such as `format` need not be one of a request's options.
     is_body = bool(messages) or "options" in row or ("suffix" in row and "model" in row)
     settings = {name: value for name, value in row.items() if is_body or name in OPTIONS}
-    if nested := as_dict(values.embedded(first(row, *_SETTINGS))):  # only a cap is surely the request's there
+    if nested := as_dict(values.embedded(first(row, *SETTINGS))):  # only a cap is surely the request's there
         settings = without_none(max_tokens=chats.option_fields(nested).get("max_tokens")) | settings
     if not (values.is_blank(found.get("thinking")) or values.is_flag(found["thinking"])):
         setting = found.pop("thinking")  # an effort or an object, for the parser to read
