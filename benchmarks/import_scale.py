@@ -1,4 +1,4 @@
-"""Does `outlen import` stream? Imports N/10 generated rows; then N, N again, and a log that is a tenth longer.
+"""Does `outlen import` stream? Imports N/10 generated rows; then N, N again, and again once the log is a tenth longer.
 
     python benchmarks/import_scale.py [--rows 1000000] [--formats jsonl csv json parquet] [--against OLD/src]
 
@@ -82,16 +82,13 @@ def main():
             small, whole, longer = logs.values()
             print(f"{kind}, {whole.stat().st_size / 1e6:.0f} MB")
             tenth_s, _ = run_import(small, Path(folder, "small.jsonl"), count // 10)
-            steps = {
-                f"{count:,} rows": (whole, count),
-                "the same again": (whole, 0),
-                "a tenth longer": (longer, count // 10),
-            }
             taken = []
-            for name, (source, added) in steps.items():
+            for name, added in {f"{count:,} rows": count, "the same again": 0, "a tenth longer": count // 10}.items():
+                if name == "a tenth longer":
+                    longer.replace(whole)
                 if arguments.against:
-                    other = pool.submit(run_import, source, Path(folder, "other.jsonl"), added, arguments.against)
-                seconds, megabytes = run_import(source, Path(folder, "this.jsonl"), added)
+                    other = pool.submit(run_import, whole, Path(folder, "other.jsonl"), added, arguments.against)
+                seconds, megabytes = run_import(whole, Path(folder, "this.jsonl"), added)
                 ratio = f", {seconds / other.result()[0]:.2f} times the other's CPU" if arguments.against else ""
                 print(f"  {name:>16}: {seconds:5.1f} s of CPU, {megabytes:4.0f} MB{ratio}", flush=True)
                 taken.append(seconds)

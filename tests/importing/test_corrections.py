@@ -173,3 +173,10 @@ def test_the_next_step_names_only_a_domain_that_was_given(cli, tmp_path):
 def test_one_word_under_an_llms_name_is_an_answer(tmp_path):
     (trace,), _ = read(tmp_path / "a.csv", "prompt,output_tokens,gpt4,gpt4_score\nCapital?,1,Paris,good\n")
     assert trace.extra == {"gpt4_score": "good"}
+
+
+def test_a_log_that_grew_adds_its_new_rows_and_corrects_its_edited_one(add, target):
+    log = HEADER + "Soup?,4\nSoup?,4\nStew?,{}\n"
+    add("a.csv", log.format(9))
+    assert add("a.csv", log.format(412) + "Soup?,4\nPie?,5\n") == (2, 1)
+    assert stored(target) == [("Pie?", 5), *[("Soup?", 4)] * 3, ("Stew?", 412)]

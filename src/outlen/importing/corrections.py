@@ -103,11 +103,13 @@ _fingerprint: Key = operator.attrgetter("fingerprint")
 class Destination:
     """The rows that an import's destination has, and what the import does to them."""
 
-    def __init__(self, rows: Iterable[HashedRow]) -> None:
+    def __init__(self, rows: Iterable[HashedRow], unchanged: Counter[Log]) -> None:
+        """`unchanged` counts the rows that are left out of `rows`, since the import has them just as they are."""
         # Two rows can be the same one only if they share their request, or come from logs with the same bytes.
         self._by_request: defaultdict[int, list[HashedRow]] = defaultdict(list)
         self._by_content: defaultdict[str, list[HashedRow]] = defaultdict(list)
         self._sizes: Counter[Log] = Counter()
+        self._unchanged = unchanged
         self.replaced: set[HashedRow] = set()
         for row in rows:
             self._index(row)
@@ -159,9 +161,8 @@ class Destination:
         # corrected only by a file that still has most of the rows that came with it.
         edited = pair(earlier, rows, lambda row: row.request)
         found = Counter(old.log for old in (*pairs, *edited))
-        pairs |= {
-            old: new for old, new in edited.items() if not old.is_anonymous or 2 * found[old.log] > self._sizes[old.log]
-        }
+        continued = {log for log in found if found[log] + self._unchanged[log] > self._sizes[log] - found[log]}
+        pairs |= {old: new for old, new in edited.items() if not old.is_anonymous or old.log in continued}
 
         pairs |= pair(copies, rows, lambda row: row.place)
         pairs |= pair(alike, wanted, _fingerprint)

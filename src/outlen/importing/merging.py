@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 
@@ -29,6 +29,7 @@ from outlen.importing.logs import extras
 from outlen.importing.read import IMPORT_REF, Paths, ReadOptions, ReadReport, list_files, located_traces
 from outlen.importing.select import matching
 from outlen.traces import store
+from outlen.traces.in_memory import Records
 from outlen.traces.masking import mask_trace
 from outlen.traces.record import Trace, from_dict, notes_and_extra, parse_where
 from outlen.traces.repeats import LONG, REACH, Repeats
@@ -37,6 +38,7 @@ from outlen.traces.store import GENERAL, read_lines, write_lines
 _BATCH = REACH  # bytes appended at once. A prune may come between two batches, so none refers to another's texts.
 _REDACTED = ":redacted"
 _REF = re.compile(r"([0-9a-f]*):([0-9a-f]*):([0-9]{1,18})")  # the log's two hashes, and the row's place in it
+_REF_START = f'"{IMPORT_REF}":"'.encode()
 _log = functools.lru_cache(256)(Log)  # so that the rows of a log share one
 
 
@@ -193,23 +195,60 @@ def _compare(
     passed = list(itertools.chain.from_iterable(wanted))
     if not existing and len(wanted) == 1:  # there is nothing to compare with
         return passed, set()
-    if target in existing and _has_lines(target, itertools.compress(_rewound(staged), passed)):
-        return [], set()
-    destination = Destination(row for file in existing for row in _stored_rows(file, file == target, redact))
-    incoming = (hash_row(*_without_ref(from_dict(loads(line)))) for line in _rewound(staged))
+    stored: list[Path | Records] = list(existing)
+    is_changed, unchanged = [True] * len(passed), Counter[Log]()
+    if target in existing and not _is_csv(target):
+        # Most lines of a log that is imported again are there as they stand, which is quicker to see than to compare.
+        with target.open("rb") as lines:
+            is_missing = [not found for found in _found_among(_rewound(staged), lines)]
+        if not any(itertools.compress(is_missing, passed)):
+            return [], set()
+        if len(wanted) == 1:  # or else the other files must still be compared with those lines
+            is_changed = is_missing
+            stored[existing.index(target)] = Records(str(target), _other_rows(target, _rewound(staged), unchanged))
+    destination = Destination(
+        (
+            row
+            for file, path in zip(stored, existing, strict=True)
+            for row in _stored_rows(file, path == target, redact)
+        ),
+        unchanged,
+    )
+    incoming = (
+        hash_row(*_without_ref(from_dict(loads(line)))) if changed else None
+        for line, changed in zip(_rewound(staged), is_changed, strict=True)
+    )
     new = []
     for flags in wanted:
         rows = list(itertools.islice(incoming, len(flags)))
-        added = destination.add(rows, list(itertools.compress(rows, flags)))
+        added = destination.add(list(filter(None, rows)), list(filter(None, itertools.compress(rows, flags))))
         new += [row in added for row in rows]
     return new, destination.replaced
 
 
-def _has_lines(file: Path, lines: Iterable[bytes]) -> bool:
-    """Whether a file has all these lines already, as after the same import. That is quicker than comparing rows."""
-    with file.open("rb") as stored:
-        hashes = set(map(hash, stored))
-    return all(hash(line) in hashes for line in lines)
+def _found_among(lines: Iterable[bytes], others: Iterable[bytes]) -> Iterator[bool]:
+    """For each line, whether one of the others has the same trace from the same path. Each of those serves once."""
+
+    def key(line: bytes) -> int:
+        trace, _, ref = line.rpartition(_REF_START)
+        return hash((trace, ref.partition(b":")[0]))
+
+    left = Counter(map(key, others))
+    for found in map(key, lines):
+        yield left[found] > 0
+        if left[found]:
+            left[found] -= 1
+
+
+def _other_rows(target: Path, staged: Iterable[bytes], unchanged: Counter[Log]) -> Iterator[Any]:
+    """The target's rows that are not among the staged lines. Those that are get counted in `unchanged`."""
+    with target.open("rb") as file:
+        lines, again = itertools.tee(file)
+        for line, is_staged in zip(read_lines(lines), _found_among(again, staged), strict=True):
+            if line.row and is_staged:
+                unchanged[_log(*line.row[IMPORT_REF].split(":")[:2])] += 1
+            elif line.row:
+                yield line.row
 
 
 def _is_csv(target: Path) -> bool:
@@ -232,14 +271,14 @@ def _without_ref(trace: Trace) -> tuple[Trace, Log, int]:
     return (trace, _log(ref[1], ref[2]), int(ref[3])) if ref else (trace, Log(), -1)
 
 
-def _read_stored(file: Path) -> Iterator[tuple[int, Trace, Log, int]]:
+def _read_stored(file: Path | Records) -> Iterator[tuple[int, Trace, Log, int]]:
     """Each trace's line, and what `_without_ref` gives for it."""
     with suppress(UnusableFile):
         for _, line, trace in located_traces(file, ReadOptions(keep=[IMPORT_REF])):
             yield line, *_without_ref(trace)
 
 
-def _stored_rows(file: Path, is_target: bool, redact: bool) -> Iterator[HashedRow]:
+def _stored_rows(file: Path | Records, is_target: bool, redact: bool) -> Iterator[HashedRow]:
     """A file's rows, as they would be if they were imported now."""
     for _, trace, log, place in _read_stored(file):
         has_ref = place >= 0  # then its keys were masked when it was imported
