@@ -127,6 +127,13 @@ def test_a_cut_off_answer_is_a_lower_bound(general, learner):
     assert cancelled.predict("Write a long story") == general.predict("Write a long story")
 
 
+def test_answers_that_are_all_cut_off_do_not_run_away(learner):
+    for _ in range(1000):
+        learner.learn("Explain how vaccines work.", 3000, cut_off=True)
+    said = learner.predict("Explain how vaccines work.")
+    assert 3000 < said.expected_tokens < 5 * 3000 and said.p90_tokens < 20 * 3000
+
+
 def test_a_failure_or_a_dictated_length_teaches_nothing(general, learner):
     benchmark = {"prompt": "Why?", "ignore_eos": True, "max_tokens": 900}
     learner.learn("Why?", None)

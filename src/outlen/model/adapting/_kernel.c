@@ -269,17 +269,17 @@ static void spread_learn(Spread *spread, double median, double error, double p90
     const double answers = ++spread->answers, p90_step = fmax(3 / (answers + 10), 0.03) * (beyond ? 0.9 : -0.1);
     const double miss = exp(error) / spread->mean_ratio - 1, tokens = exp(median);
     const double clipped = clip(error, -MOST_ERROR, MOST_ERROR);
-    double rate;
-    spread->p90_shift = clip(spread->p90_shift + p90_step, -MOST_ERROR, MOST_ERROR);
+    double rate, steady;
     spread->variance = variance_with(spread->variance, clipped, answers);
+    steady = 1 / (1 + pow(spread->run * spread->run / (0.4 * spread->variance), 2));
+    spread->run += 0.25 * (clipped - spread->run);
+    spread->p90_shift = clip(spread->p90_shift + steady * p90_step, -MOST_ERROR, MOST_ERROR);
     spread->bias += DRIFT_RATE * (fmin(miss, 8) - spread->bias);
     spread->squares += DRIFT_RATE * (pow(fmin(miss, 8), 2) - spread->squares);
     rate = 1 / fmin(answers + 200 * fmin(spread->variance, 1 / spread->variance), 400);
     if (spread->variance < 0.5) rate = fmax(rate, 0.2 * pow(spread->bias * spread->bias / (spread->squares + 1e-4), 3));
-    rate /= 1 + pow(spread->run * spread->run / (0.4 * spread->variance), 2);
-    spread->run += 0.25 * (clipped - spread->run);
     spread->usual_tokens += (tokens - spread->usual_tokens) / fmin(answers, 50);
-    rate *= fmin(tokens / spread->usual_tokens, 4);
+    rate *= steady * fmin(tokens / spread->usual_tokens, 4);
     spread->mean_ratio *= 1 + weight * clip(rate * miss, -0.5, MOST_RISE);
 }
 
@@ -294,6 +294,7 @@ enum { FIRST_ANSWERS = 50, CENTRE_ANSWERS = 20, TRUST_ANSWERS = 25, MEAN_ANSWERS
 enum { HANDOVER_ANSWERS = 40, FEWEST_TO_HAND_OVER = 10, OWN_SPREAD_ANSWERS = 50 };
 #define GROSS 0.9
 #define WILD 2.5
+#define MOST_BEYOND_CUT 1.2
 #define OUTLIER 1.5
 #define PREDICTED 0.45
 #define RATIO_DECAY 0.973
@@ -458,8 +459,10 @@ static PyObject *learn(PyObject *object, PyObject *args) {
     if (cut_off) {
         const double tail = fmax(chance_above(found.spread, error), 1e-6), width = width_of(found.spread);
         const double draw = (mix((uint32_t)fmod(self->all.answers, 0x1p32), 3) + 1.0) / 0x1p32;
+        const double most = fmax(log(tokens + OFFSET), request.predicted) + MOST_BEYOND_CUT - found.median;
         if (tail > 0.9) Py_RETURN_NONE;
         drawn = fmax(width * log(1 / (tail * draw) - 1), error), error -= width * log1p(-tail) / tail;
+        error = fmin(error, most), drawn = fmin(drawn, most);
     }
     length = found.median + error, hashed = (size_t)request.bytes / sizeof(Entry);
     if (!(example = PyMem_Malloc(sizeof(Example) + (DENSE + hashed + INTERCEPTS) * sizeof(Entry)))) {

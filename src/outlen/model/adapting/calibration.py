@@ -117,11 +117,15 @@ class Spread:
     def learn(self, median: float, error: float, p90_lead: float, weight: float) -> None:
         """Note an error. `p90_lead` is the model's log of its p90 over its mean, and `weight` is at most 1."""
         self.answers += 1
-        beyond = error > math.log(self.mean_ratio) + p90_lead + self.p90_shift
-        step = max(3 / (self.answers + 10), 0.03) * (0.9 if beyond else -0.1)
-        self.p90_shift = clip(self.p90_shift + step, -MOST_ERROR, MOST_ERROR)
         clipped = clip(error, -MOST_ERROR, MOST_ERROR)
         self.variance = _variance_with(self.variance, clipped, self.answers)
+        # A run of large errors is a change of level, and says little of the spread.
+        steady = 1 / (1 + (self.run**2 / (0.4 * self.variance)) ** 2)
+        self.run += 0.25 * (clipped - self.run)
+
+        beyond = error > math.log(self.mean_ratio) + p90_lead + self.p90_shift
+        step = max(3 / (self.answers + 10), 0.03) * (0.9 if beyond else -0.1)
+        self.p90_shift = clip(self.p90_shift + steady * step, -MOST_ERROR, MOST_ERROR)
 
         miss = math.exp(error) / self.mean_ratio - 1
         self.bias += _DRIFT_RATE * (min(miss, 8) - self.bias)
@@ -131,12 +135,9 @@ class Spread:
         rate = 1 / min(self.answers + prior, 400)
         if self.variance < 0.5:
             rate = max(rate, 0.2 * (self.bias**2 / (self.squares + 1e-4)) ** 3)
-        # A run of large errors is a change of level, and says little of the spread.
-        rate /= 1 + (self.run**2 / (0.4 * self.variance)) ** 2
-        self.run += 0.25 * (clipped - self.run)
         # It is a sum that must come out right, so long answers count for more.
         self.usual_tokens += (math.exp(median) - self.usual_tokens) / min(self.answers, 50)
-        rate *= min(math.exp(median) / self.usual_tokens, 4)
+        rate *= steady * min(math.exp(median) / self.usual_tokens, 4)
         # A few very long answers can hold much of that sum. So the step is limited, and the answer is not.
         self.mean_ratio *= 1 + weight * clip(rate * miss, -0.5, _MOST_RISE)
 

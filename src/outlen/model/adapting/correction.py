@@ -28,6 +28,7 @@ _INHERITED_ANSWERS = 3  # what a new group's mean correction, which is a wider g
 _HANDOVER_ANSWERS, _FEWEST_TO_HAND_OVER = 40, 10
 _OWN_SPREAD_ANSWERS = 50  # from then on, no other client's answers bear on a client's mean and p90
 _WILD = 2.5  # a variance of log length beyond that of any ordinary traffic
+_MOST_BEYOND_CUT = 1.2  # in log length, so about 3.3 times
 _OUTLIER = 1.5  # a larger error counts as this, for trust
 _PREDICTED = 0.45  # the value of the model's prediction as a feature
 _RATIO_DECAY = 0.973  # a half-life of 25 answers
@@ -141,6 +142,9 @@ class Correction:
                 return
             # The spread needs one of the possible lengths, since their mean would make it too narrow.
             error, drawn = found.spread.beyond(error, (mix(self._all.answers, 3) + 1) / 2**32)
+            # Without a limit, a server that cuts off every answer would raise each guess above the last.
+            most = max(log_length(tokens), request.predicted) + _MOST_BEYOND_CUT - found.median
+            error, drawn = min(error, most), min(drawn, most)
         length = found.median + error
 
         self._all.answers += 1
