@@ -196,16 +196,18 @@ def test_a_chain_is_replayed_as_a_chain():
     assert own.jobs.all.arrival_order.mean_s == pytest.approx(35.2)
 
 
-def beside_a_batch(people_first, workers, answer_s=4, every_s=40.37):
-    """Workers keep a slot full with 1 s requests. At a steady pace, a person asks a question."""
+def beside_a_batch(people_first, workers, answer_s=4, every_s=40.37, quiet_s=0):
+    """Workers keep a slot full with 1 s requests. A person asks at a steady pace, but for `quiet_s` at each end."""
     asked = dict.fromkeys(range(workers), 0)
-    traces, now, came = [], 0.0, {who: who / 100 for who in asked} | {"ann": 20.0}
+    traces, now, came = [], 0.0, {who: who / 100 for who in asked} | {"ann": quiet_s + 20.0}
     while now < 1200:
         ready = [who for who in came if came[who] <= now]
         who = min(ready, key=lambda who: (people_first and who != "ann", came[who]))
         if who == "ann":
             traces.append(visit(came[who], now - came[who], answer_s, 400, not people_first, client="ann"))
             now, came[who] = now + answer_s, came[who] + every_s
+            if came[who] > 1200 - quiet_s:
+                del came[who]
         else:
             notes = {"id": f"{who}.{asked[who]}", "follows": f"{who}.{asked[who] - 1}", "served_as": "job"}
             traces.append(visit(came[who], now - came[who], 1, 100, not people_first, client="batch", **notes))
@@ -267,7 +269,7 @@ def test_a_difference_that_chance_could_make_or_hide_is_no_verdict(gains, matter
 
 @pytest.mark.parametrize("on", [True, False])
 def test_jobs_are_not_called_unharmed_where_people_may_ask_much_more(on):
-    own = compared(beside_a_batch(on, workers=40, answer_s=20, every_s=60.37))
+    own = compared(beside_a_batch(on, workers=25, answer_s=20, every_s=50.37, quiet_s=300))
     assert own.jobs.all.outlen.mean_s == pytest.approx(own.jobs.all.arrival_order.mean_s, rel=0.02)
     assert own.jobs.verdict == "cannot_tell"
 
