@@ -1,7 +1,7 @@
 """What goes with every row that is read: the user's options, the report for the user, and the row's source."""
 
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -82,7 +82,7 @@ class ReadReport:
 
     read: int = 0
     skipped: int = 0
-    counted: Counter[str] = field(default_factory=Counter)  # lengths that we worked out: "estimate" or "tokenizer"
+    estimated: int = 0  # lengths that were estimated from the text
     notes: dict[str, None] = field(default_factory=dict)
     possible_counts: dict[str, None] = field(default_factory=dict)  # columns of the rows whose count was not found
     withheld: dict[str, None] = field(default_factory=dict)  # columns that may hold an answer's text
@@ -117,10 +117,10 @@ class ReadReport:
                 f"{', '.join(names)} may be a token count. If it is the answer's, pass --tokens-column "
                 f"{shlex.quote(names[0]) if len(names) == 1 else 'NAME'}."
             )
-        if estimated := self.counted["estimate"]:
+        if self.estimated:
             lack = "no token count under a known name" if names else "no token count"
             lines.append(
-                f"{plural(estimated, 'answer')} had {lack}, so the length was estimated from the text "
+                f"{plural(self.estimated, 'answer')} had {lack}, so the length was estimated from the text "
                 "and marked count_source=estimate. For exact counts, pass --tokenizer."
             )
         return lines

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,7 @@ _PIECE = re.compile(
     r"[A-Z]?[a-z]{1,9}|[A-Z]{1,4}|[0-9]{1,3}|[\u00c0-\u052f]{1,3}|[!-/:-@\[-`{-~]{1,3}\n*|\n+| {2,16}|\S"
 )
 
-
-@dataclass(frozen=True)
-class TokenCounter:
-    name: str  # for `Trace.count_source`
-    count: Callable[[str], int]
+TokenCounter = Callable[[str], int]
 
 
 def estimate_tokens(text: str) -> int:
@@ -28,7 +23,7 @@ def estimate_tokens(text: str) -> int:
 def token_counter(tokenizer: str | None) -> TokenCounter:
     """Counts with a tokenizer.json, its folder or hf:OWNER/MODEL. Without one, estimates."""
     if tokenizer is None:
-        return TokenCounter("estimate", estimate_tokens)
+        return estimate_tokens
     # Only the prefix goes to the network, so that a mistyped path never does.
     on_hub = tokenizer.startswith("hf:")
     path = Path(tokenizer).expanduser()
@@ -52,4 +47,4 @@ def token_counter(tokenizer: str | None) -> TokenCounter:
             loaded.no_padding()
     except Exception as error:  # the library raises plain Exception
         raise OutlenError(f"The tokenizer {tokenizer} cannot be loaded ({error}). Check --tokenizer.") from None
-    return TokenCounter("tokenizer", lambda text: len(loaded.encode(text, add_special_tokens=False).ids))
+    return lambda text: len(loaded.encode(text, add_special_tokens=False).ids)

@@ -127,7 +127,7 @@ def import_traces(
         duplicates=sum(map(sum, wanted)) - sum(new),
         read=report.read,
         skipped=report.skipped,
-        estimated=report.counted["estimate"],
+        estimated=report.estimated,
         skipped_rows=list(report.skipped_rows.values()),
         dropped_values=list(report.dropped_values.values()),
         withheld=list(report.withheld),

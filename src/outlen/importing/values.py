@@ -64,8 +64,6 @@ def number(value: Any, decimal: str | None, unit: str = "") -> float:
 
 def count(value: Any, decimal: str | None) -> int:
     """A whole number that a trace can hold. Raises ValueError."""
-    if type(value) is str and len(value) < 10 and value.isdecimal():
-        return int(value)
     result = number(value, decimal, "tokens")
     if result >= 2**31:
         raise ValueError("is too large")

@@ -281,6 +281,7 @@ def test_exports_of_the_real_mlflow(tmp_path):
         ("### Task:\nSummarize the conversation history that will be compacted out of the chat.", None, "compaction"),
         ("Your task is to reflect the speaker's likely facial expression through a fitting emoji.", None, "emoji"),
         ("History:\nUSER: hi\nQuery: hi", "Available Tools: []\n\nYour task is to choose", "tool_choice"),
+        ("Please generate a concise, 5-word-or-less title for this.", None, "title"),
         ("Query: hi", "Be brief.", "chat"),
     ],
 )

@@ -319,15 +319,12 @@ def _length(
     if total is not None and asked is not None and total >= asked + bool(answer) and "several" not in exchange:
         return {"output_tokens": total - asked, "count_source": "total_tokens"}
     if answer:
-        _check_measurable(exchange, source, is_estimate=counter.name == "estimate")
-        source.report.counted[counter.name] += 1
+        _check_measurable(exchange, source)
+        method = "tokenizer" if source.options.tokenizer else "estimate"
+        source.report.estimated += method == "estimate"
         # The answer is not stored. This id lets a second import know it again, whatever counts it then.
         derived_id = hashlib.blake2b(f"{fields['prompt']}\0{answer}".encode(), digest_size=8).hexdigest()
-        return {
-            "output_tokens": counter.count(answer),
-            "count_source": counter.name,
-            "id": fields.get("id", derived_id),
-        }
+        return {"output_tokens": counter(answer), "count_source": method, "id": fields.get("id", derived_id)}
     if "several" in exchange:
         raise BadRow("several answers share one count, and their text was not logged. Log one answer a request")
     if fields.get("status") == "cancelled":
@@ -337,7 +334,7 @@ def _length(
     raise BadRow(exchange.get("no_length", advice))
 
 
-def _check_measurable(exchange: LoggedExchange, source: RowSource, is_estimate: bool) -> None:
+def _check_measurable(exchange: LoggedExchange, source: RowSource) -> None:
     """Refuse to measure an answer's text where the row seems to hold the true count, unless the user named it."""
     if "answer" in source.options.columns or "conversation" in exchange or "several" in exchange:
         return
@@ -347,7 +344,7 @@ def _check_measurable(exchange: LoggedExchange, source: RowSource, is_estimate: 
         source.text_answers += -1 if is_number else 1
         if is_number and source.text_answers < 0:  # among texts, "42" is an answer
             raise BadRow(f"the answer is a bare number. If it is a count, name it with --tokens-column. {otherwise}")
-    if is_estimate and _name_counts(exchange, source):
+    if not source.options.tokenizer and _name_counts(exchange, source):
         raise BadRow(f"the row seems to have a token count, under a name that outlen does not know. {otherwise}")
 
 

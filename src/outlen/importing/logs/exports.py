@@ -12,7 +12,6 @@ from outlen.importing.exchange import BadRow, LoggedExchange, Message, known
 from outlen.importing.logs import chats
 from outlen.importing.logs.bodies import answer_text, usage_fields
 from outlen.protocols.requests.messages import ROLES, content_text
-from outlen.protocols.requests.options import token_cap
 from outlen.protocols.values import as_dict, dicts, first, without_none
 from outlen.traces.record import prompt_key
 
@@ -55,9 +54,8 @@ def open_webui(row: dict[str, Any]) -> Iterator[LoggedExchange | BadRow]:
     nodes = {key: node for key, node in as_dict(as_dict(chat.get("history")).get("messages")).items() if as_dict(node)}
     nodes = nodes or {str(n): node | {"parentId": str(n - 1)} for n, node in enumerate(dicts(chat.get("messages")))}
     settings = as_dict(chat.get("params"))
-    shared = known(
-        group=first(row, "id") or first(chat, "id"), max_tokens=token_cap(settings) or settings.get("max_tokens")
-    )
+    cap = chats.option_fields(settings).get("max_tokens")
+    shared = known(group=first(row, "id") or first(chat, "id"), max_tokens=cap)
     return _walk(nodes, "parentId", _open_webui_steps, first(settings, "system") or chat.get("system"), shared)
 
 

@@ -220,7 +220,7 @@ def _why_no_prompt(row: dict[str, Any], columns: ColumnMap, needs_length: bool) 
         flags = f"--prompt-column {texts['user']}"
         if needs_length:
             flags += f" --tokens-column {counts[0]}" if counts else f" --column answer={texts['assistant']}"
-        return BadRow(f"{UNKNOWN_LAYOUT}. To read each row's first exchange, pass the options shown", flags)
+        return BadRow(f"{UNKNOWN_LAYOUT}. To read each row's first exchange, add the options in brackets", flags)
     if "user" in texts or "assistant" in texts:
         return BadRow(ONE_MESSAGE)
     if columns.has_prompt and not any(as_dict(values.embedded(row.get(name))) for name in columns.fields.values()):

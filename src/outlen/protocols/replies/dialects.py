@@ -142,21 +142,21 @@ def _lmstudio(state: ReplyState, event: JsonObject) -> None:
     if "output" in result:
         if not state.outputs:  # a stream's last event repeats what its deltas said
             for part in dicts(result["output"]):
-                _add_text(state, as_str(part.get("type")).startswith("reasoning"), part.get("content"))
+                _lmstudio_text(state, part)
         stats = as_dict(result.get("stats"))
         state.closed = True
         state.set_names(result.get("model_instance_id"), result.get("response_id"))
         state.set_count(stats.get("total_output_tokens"), "stats.total_output_tokens")
         state.set_prompt_tokens(stats.get("input_tokens"))
     elif event.get("type") in ("message.delta", "reasoning.delta"):
-        _add_text(state, event["type"] == "reasoning.delta", event.get("content"))
+        _lmstudio_text(state, event)
 
 
-def _add_text(state: ReplyState, is_reasoning: bool, text: Any) -> None:
-    if is_reasoning:
-        state.add_output(reasoning=text)
+def _lmstudio_text(state: ReplyState, part: JsonObject) -> None:
+    if as_str(part.get("type")).startswith("reasoning"):
+        state.add_output(reasoning=part.get("content"))
     else:
-        state.add_output(text=text)
+        state.add_output(text=part.get("content"))
 
 
 _READERS: dict[str, Callable[[ReplyState, JsonObject], None]] = {

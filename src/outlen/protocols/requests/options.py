@@ -149,11 +149,6 @@ _READERS: dict[str, tuple[str, Callable[[list[Any]], Any]]] = {
 }
 
 
-def token_cap(body: Mapping[str, Any]) -> int | None:
-    """The limit on generated tokens, under any protocol's name for it."""
-    return _count(given_options(body).get("max_tokens", []))
-
-
 def first_cap(body: Mapping[str, Any], names: tuple[str, ...]) -> int | None:
     """The first valid token cap under these names, such as "options.num_predict"."""
     return _count([_at(body, name.split(".")) for name in names])
