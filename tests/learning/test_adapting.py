@@ -1,11 +1,16 @@
 """The learner inside a real `serve`."""
 
 import re
+from collections import deque
 
 import pytest
 
 import outlen
 from outlen.learning import adapting
+from outlen.protocols.replies.parser import Reply
+from outlen.protocols.requests.shape import Shape
+from outlen.proxy.notices import Notices
+from outlen.proxy.queue.predicting import Predicting
 from outlen.traces.record import NOT_STORED, Trace
 from outlen.traces.store import TraceWriter
 from support.proxy import Backend, Running, chat
@@ -78,6 +83,18 @@ def test_it_can_be_turned_off(toy, tmp_path, in_file):
 def test_the_gain_is_shown_when_a_cap_leaves_the_model_no_order():
     latest = [adapting.Scored(tokens, 48, tokens, False, "", "toy") for tokens in (5, 9, 20)]
     assert adapting.AdaptingStatus(3, latest).taus() == (1, 0)
+
+
+def test_the_gain_that_is_shown_is_the_present_models(toy):
+    shape, reply = Shape(prompt=LONG, context_chars=9), Reply("ok", output_tokens=50)
+    with outlen.follow(toy, interval=None) as follower:
+        predicting = Predicting(follower, Notices(print, print), deque(), outlen.Learner(follower), None)
+        predicting.observe(shape, predicting.predict(shape), reply)
+        awaited = predicting.predict(shape)
+        follower.model = outlen.load("bundled/general")
+        for prediction in (awaited, predicting.predict(shape)):
+            predicting.observe(shape, prediction, reply)
+        assert [one.model for one in predicting.adapting().latest] == [follower.model.found.ref]
 
 
 def test_a_rebuild_reads_only_the_good_traces_at_the_end(toy, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from outlen.evaluation.metrics import kendall_tau, tau_or_none
 from outlen.model.adapting.learner import Learner
 from outlen.model.adapting.ridge import MAX_EXAMPLES
+from outlen.model.model import Model
 from outlen.traces.record import NOT_STORED, Trace
 from outlen.traces.store import traces_in
 
@@ -23,7 +24,12 @@ class Scored(NamedTuple):
     tokens: int
     cut_off: bool
     llm: str  # its `llm_key`
-    model: str
+    model: str  # the ref of the one that predicted it
+
+
+def predicted_by(model: Model, answers: deque[Scored]) -> list[Scored]:
+    """The answers that this model predicted. Any thread may call it while answers are being added."""
+    return [one for one in answers.copy() if one.model == model.found.ref]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from outlen.common.display import plural
 from outlen.errors import OutlenError, needs_extra
 from outlen.evaluation.drift import level_moved, order_fell
 from outlen.evaluation.metrics import kendall_tau
-from outlen.learning.adapting import Scored
+from outlen.learning.adapting import Scored, predicted_by
 from outlen.learning.attempts import RefreshAttempt, read_state
 from outlen.learning.background import MAX_BYTES, RETAIN_DAYS, learn_file, run_child
 from outlen.learning.refresh import RefreshOptions, starting_model
@@ -94,9 +94,7 @@ class _DriftWatch:
         """Whether it has drifted, now or earlier."""
         if self.found or not latest or latest[-1] is self.seen:
             return self.found
-        self.seen = latest[-1]
-        # A new model has a level of its own.
-        latest = [one for one in latest if one.model == self.seen.model][-2 * DRIFT_ANSWERS :]
+        self.seen, latest = latest[-1], latest[-2 * DRIFT_ANSWERS :]
         for llm, now in _scales(latest):
             first = self.scales.setdefault(llm, now)
             self.found |= level_moved(first, now, DRIFT_FACTOR)
@@ -242,7 +240,7 @@ class Retrainer:
                 return False
             if now - ended > DAY_S:
                 return True
-            drifted = self._due_at and drift.check(self._answers.copy())
+            drifted = self._due_at and drift.check(predicted_by(self._follower.model, self._answers))
             # Growth slows down by itself. These two do not, so they leave the machine alone for as long as it took.
             if now - ended < min(took_s, MAX_RETRY_S):
                 continue

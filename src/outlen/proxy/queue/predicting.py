@@ -13,7 +13,7 @@ from aiohttp import web
 from outlen.common.display import plural
 from outlen.common.home import DEFAULT_MODEL
 from outlen.errors import UsageError
-from outlen.learning.adapting import AdaptingStatus, Scored, rebuild
+from outlen.learning.adapting import AdaptingStatus, Scored, predicted_by, rebuild
 from outlen.learning.background import learn_file
 from outlen.learning.refresh import RefreshOptions
 from outlen.learning.retrainer import LearningStatus, Retrainer, check_can_train, follow_learnt
@@ -74,7 +74,7 @@ class Predicting:
 
     def adapting(self) -> AdaptingStatus | None:
         """How the learner is doing, or None with `--no-adapt`."""
-        return AdaptingStatus(self._learner.answers, tuple(self._latest)) if self._learner else None
+        return AdaptingStatus(self._learner.answers, predicted_by(self.model, self._latest)) if self._learner else None
 
     def predict(self, shape: Shape, turns: Sequence[Turn] = (), client: str | None = None) -> Prediction | None:
         """Predict a request's length. None means that there is nothing to go by, and it gets a middle rank."""
@@ -115,12 +115,12 @@ class Predicting:
             return
         if shape.llm:  # only now, so that a mistyped name gets no notice
             self._warn_if_unknown(shape.llm)
-        tokens, own = answer.output_tokens or 0, prediction.expected_tokens
+        tokens, own, model = answer.output_tokens or 0, prediction.expected_tokens, self.model
         if self._learner and isinstance(prediction, _Adapted):
             self._learner.learn_encoded(prediction.request, tokens, answer.censored)
-            own = min(prediction.request.own.expected_tokens, prediction.request.most)
-        llm, model = llm_key(shape.llm or ""), self.model.found.ref
-        self._latest.append(Scored(prediction.expected_tokens, own, tokens, answer.censored, llm, model))
+            own, model = min(prediction.request.own.expected_tokens, prediction.request.most), prediction.request.model
+        llm = llm_key(shape.llm or "")
+        self._latest.append(Scored(prediction.expected_tokens, own, tokens, answer.censored, llm, model.found.ref))
 
     def _warn_if_unknown(self, llm: str) -> None:
         if (key := llm_key(llm)) in self._llms or len(self._llms) >= _MAX_NOTICES:
