@@ -79,7 +79,7 @@ STATED = tuple(name for name in SHAPE_NAMES if name.startswith("stated"))
 # root of its token count, and long prompts don't get extreme scores.
 GAIN_COUNT, GAIN_POWERS = ("tokens", "question"), (-0.5, 0, 0, 0)
 
-MOST_TERMS = 100_000
+MOST_TERMS = 90_000
 """A term takes about 16 bytes of the file, which stays under 2 MB."""
 
 _SETTLED = 4  # a marker among the last few tokens, as in a closing "Answer:", starts nothing

@@ -196,11 +196,14 @@ class CrossValidation:
 def _source_offsets(examples: Examples) -> Nuisance | None:
     """An offset for each source, in a model that is meant for other traffic.
 
-    Without one, a source's usual length is credited to its words, which then mislead on other sources.
+    Without one, a source's usual length is credited to its words, which then mislead on other sources. Made-up requests
+    get none, since they are there to teach how long such answers are.
     """
     if examples.source is None:
         return None
-    return Nuisance(sparse.eye_array(examples.source.max() + 1, format="csr")[examples.source], _SOURCE_VARIANCE)
+    real = np.flatnonzero(examples.scored | ~examples.calibrated)
+    cells = np.ones(len(real)), (real, examples.source[real])
+    return Nuisance(sparse.csr_array(cells, (len(examples.source), examples.source.max() + 1)), _SOURCE_VARIANCE)
 
 
 def _from_linear(method: str, feature_set: FeatureSet, inputs: Inputs, fit: Linear) -> Candidate:

@@ -132,7 +132,10 @@ def _wrapped(w: _Writer) -> Trace:
 
 
 def _limited(w: _Writer) -> Trace:
-    """A real open-ended prompt with a limit on the answer's size."""
+    """A real open-ended prompt that states the answer's size."""
+    if w.rng.random() < 0.3:
+        words = w.rng.choice(_LONG_WORD_COUNTS)
+        return w.made_up(w.say("at_length", prompt=w.open_ended().prompt, n=words), _TOKENS_A_WORD * words)
     size, tokens = w.rng.choice(list(_SIZES.items()))
     return w.made_up(w.say("limit", prompt=w.open_ended().prompt, size=size), tokens)
 
@@ -260,9 +263,8 @@ def _formatted(w: _Writer) -> Trace:
 
 def _thinking(w: _Writer) -> Trace:
     """Another request, to an LLM that thinks first. Measured thinking adds about 500 tokens to an ordinary answer."""
-    writer = w.rng.choice(
-        [_greeting, _stated, _stated, _stated, _labelling, _following_up, _calling, _rewriting, _listing, *[None] * 9]
-    )
+    writers = [_greeting, _labelling, _following_up, _calling, _rewriting, _listing, _limited, *[_stated] * 4]
+    writer = w.rng.choice([*writers, *[None] * 9])
     original = writer(w) if writer else w.short()
     answer, fields = original.output_tokens or 0, dict[str, Any]()
     thought = 420 + 0.2 * answer
