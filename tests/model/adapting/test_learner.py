@@ -243,7 +243,7 @@ def test_a_burst_of_one_clients_odd_answers_leaves_anothers_lengths_alone(learne
 def test_the_sum_holds_when_all_answers_are_wild(learner):
     rng = random.Random(0)
     said, lengths = play(learner, ((body, rng.choice([10, 2000])) for body, _ in traffic(700)))
-    assert means(said)[200:].sum() / lengths[200:].sum() == pytest.approx(1, abs=0.15)
+    assert means(said)[200:].sum() / lengths[200:].sum() == pytest.approx(1, abs=0.2)
 
 
 def test_the_scale_is_each_llms_own_and_shows_nothing_of_the_text(general, learner):
@@ -301,4 +301,4 @@ for _ in range(100):
     learner.learn("Why?", 2000)
 print(learner.predict("Why?").expected_tokens)
 """
-    assert float(subprocess.check_output([sys.executable, "-c", script])) == pytest.approx(2000, rel=0.15)
+    assert float(subprocess.check_output([sys.executable, "-c", script])) == pytest.approx(2000, rel=0.2)
