@@ -99,6 +99,12 @@ def test_warns_unless_it_beats_prompt_length(cli, tmp_path, ours, warned):
     assert ("does not beat prompt length" in result.err) == warned
 
 
+def test_a_lag_within_sampling_error_is_not_stated_as_a_fact(cli, tmp_path):
+    metrics = {"text": {"tau": 0.3, "tau_interval": [0.1, 0.5], "rows": 40}, "prompt_length": {"tau": 0.34}}
+    said = " ".join(cli("publish", toy_version(tmp_path / "run", metrics=metrics)).err.split())
+    assert "40 held-out rows are too few" in said and "does not beat" not in said
+
+
 def test_only_a_working_model_is_published(cli, tmp_path, zoo):
     damaged = toy_version(tmp_path / "damaged")
     (damaged / "lexical19.onnx").write_bytes(b"x")

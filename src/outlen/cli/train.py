@@ -167,26 +167,23 @@ def _tuning(manifest: Manifest) -> str:
     found, trials = manifest.training["tuning"], plural(manifest.training["trials"], "trial")
     if not found["used"]:
         return f"Tuning kept the defaults: in {trials}, nothing was clearly better in cross-validation."
-    return (
-        f"Tuning gained {found['gain']:.3f} in cross-validated tau for the request variant, in {trials}. "
-        "That is measured on folds that did not pick the winner."
-    )
+    return f"Tuning found better settings in {trials}. They add {found['gain']:.3f} to tau in cross-validation."
 
 
 def _summarise(result: Run) -> None:
     manifest, data = result.manifest, result.manifest.data
-    which = "the latest" if data.split == "time" else "a grouped split of"
+    which = "the latest " if data.split == "time" else ""
     out.print(f"{result.headline} {_choice(manifest)}")
     if "tuning" in manifest.training:
         out.print(_tuning(manifest))
     if not manifest.metrics:  # a recipe may hold nothing out
         return
-    out.print(f"\nScores on {which} {data.test_rows:,} held-out traces (tau: 0 is chance, 1 is a perfect order):")
+    out.print(f"\nScores on {which}{data.test_rows:,} traces that were held out (tau: 0 is chance, 1 is perfect):")
     headings = ("", "Kendall's\ntau-b", "95%\ninterval", "Pair\naccuracy", "Balanced\naccuracy", "p90\ncoverage")
     scores = [(name.removeprefix("baseline: "), *rest) for name, *rest in card.score_rows(manifest)]
     print_table(Table("", headings, scores))
     if confusion := manifest.metrics[manifest.default_variant]["confusion"]:
-        out.print(f"\nConfusion matrix of {manifest.default_variant}:")
+        out.print(f"\nHow the {manifest.default_variant} variant labelled those traces:")
         rows = [(f"was {label}", *map(str, row)) for label, row in zip(LABELS, confusion, strict=True)]
         print_table(Table("", ("", *(f"said {label}" for label in LABELS)), rows))
 

@@ -94,6 +94,12 @@ def baseline_warning(manifest: Manifest) -> str | None:
         return "This model has no held-out score, so nothing shows that it beats prompt length."
     if ours <= 0:
         return f"This model orders held-out rows no better than chance (tau {ours:.3f}). Collect more traces."
+    scores = manifest.metrics[manifest.default_variant]
+    if (interval := scores.get("tau_interval")) and length < interval[1]:
+        return (
+            f"The {scores['rows']:,} held-out rows are too few to show that this model beats prompt length: its tau is "
+            f"{ours:.2f} against {length:.2f}, which is within sampling error. Collect more traces to find out."
+        )
     return (
         f"This model does not beat prompt length on held-out rows (tau {ours:.3f} against {length:.3f}). "
         "Its token counts are calibrated, but it orders requests no better than their size does."
