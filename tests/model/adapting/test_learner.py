@@ -297,8 +297,8 @@ import sys
 sys.modules["outlen.model.adapting._kernel"] = None
 import outlen
 learner = outlen.Learner(outlen.load("bundled/general"))
-for _ in range(100):
+for _ in range(200):
     learner.learn("Why?", 2000)
 print(learner.predict("Why?").expected_tokens)
 """
-    assert float(subprocess.check_output([sys.executable, "-c", script])) == pytest.approx(2000, rel=0.2)
+    assert float(subprocess.check_output([sys.executable, "-c", script])) == pytest.approx(2000, rel=0.1)
