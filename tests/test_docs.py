@@ -87,6 +87,7 @@ def test_a_page_runs_from_top_to_bottom(page, prepared, cli, tmp_path, monkeypat
     with fake_backend(models=("llama3.2",)) as backend, fake_backend(models=("llama3.2",)) as replica:
         swaps = {
             r"/tmp/": "",
+            r"smollm2:135m": "llama3.2",
             r"http://localhost:8082": replica.url,
             r"http://localhost:\d+": backend.url,
             r"--listen \S+": "",
