@@ -118,7 +118,7 @@ def test_percentiles_agree_with_numpy_and_rank_the_unfinished_last():
 
 def search(throughput, most=64, fails_above=999):
     async def measure(n):
-        return sweep.Level(n, throughput(n), requests=n, failed=int(n > fails_above), error="HTTP 429")
+        return sweep.ConcurrencyResult(n, throughput(n), requests=n, failed=int(n > fails_above), error="HTTP 429")
 
     levels = asyncio.run(sweep.search(measure, most))
     assert len({level.concurrency for level in levels}) == len(levels) <= 12

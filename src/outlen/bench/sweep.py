@@ -38,7 +38,7 @@ class SweepOptions(BenchOptions):
 
 
 @dataclass(frozen=True)
-class Level:
+class ConcurrencyResult:
     """What was measured at one concurrency."""
 
     concurrency: int
@@ -72,23 +72,23 @@ class SweepSetup(Setup, frozen=True):
 
 class SweepResult(SlotAdvice, frozen=True):
     workload: SweepSetup
-    levels: list[Level]
+    levels: list[ConcurrencyResult]
     format_version: int = 1
 
 
-def knee(levels: Sequence[Level]) -> int | None:
+def knee(levels: Sequence[ConcurrencyResult]) -> int | None:
     """The lowest concurrency that gets nearly the best throughput, or None if requests failed at every level."""
     good = [level for level in levels if not level.failed]
     best = max((level.tokens_per_s for level in good), default=0)
     return min((level.concurrency for level in good if level.tokens_per_s >= PLATEAU * best), default=None)
 
 
-async def search(measure: Callable[[int], Awaitable[Level]], most: int) -> list[Level]:
+async def search(measure: Callable[[int], Awaitable[ConcurrencyResult]], most: int) -> list[ConcurrencyResult]:
     """Measure the levels that are needed to find the knee, and return them in order of concurrency.
 
     It doubles until two levels past the knee gain nothing, or requests fail. Then it bisects, as slots need not be 2^n.
     """
-    levels: list[Level] = []
+    levels: list[ConcurrencyResult] = []
     concurrency = 1
     while True:
         levels.append(await measure(concurrency))
@@ -103,7 +103,7 @@ async def search(measure: Callable[[int], Awaitable[Level]], most: int) -> list[
     return levels
 
 
-def _next_bisection(levels: Sequence[Level]) -> int | None:
+def _next_bisection(levels: Sequence[ConcurrencyResult]) -> int | None:
     """The concurrency halfway across a wide gap beside the knee, if there is one. `levels` is in order."""
     found = knee(levels)
     if found is None:
@@ -132,7 +132,7 @@ def tokens_by(records: Sequence[RequestRecord], moment_s: float) -> float:
 
 async def measure_level(
     connection: Connection, rows: Sequence[PromptRow], options: SweepOptions, concurrency: int
-) -> tuple[Level, list[RequestRecord]]:
+) -> tuple[ConcurrencyResult, list[RequestRecord]]:
     """Keep `concurrency` requests running, each followed at once by the next, until the level has had its time."""
     phase, cpu_start = Phase(connection), time.thread_time()
     queue = enumerate(itertools.cycle(rows))  # every level starts with the same prompts
@@ -162,7 +162,7 @@ async def measure_level(
     wall_s, cpu_s = time.perf_counter() - phase.started, time.thread_time() - cpu_start
     records = phase.records()
     failures = [record.error or record.status for record in records if record.status != "ok"]
-    level = Level(
+    level = ConcurrencyResult(
         concurrency=concurrency,
         tokens_per_s=round(tokens_by(records, window_s) / window_s, 2),
         requests=len(records),
@@ -184,7 +184,7 @@ async def find_slots(address: Address, rows: Sequence[PromptRow], options: Sweep
     async with connect(address, options.model, options.timeout, notify) as connection:
         await connection.warm_up()
 
-        async def measure(concurrency: int) -> Level:
+        async def measure(concurrency: int) -> ConcurrencyResult:
             level, seen = await measure_level(connection, rows, options, concurrency)
             records.extend(seen)
             failed = f", {level.failed} failed" if level.failed else ""
@@ -204,7 +204,7 @@ async def find_slots(address: Address, rows: Sequence[PromptRow], options: Sweep
     )
 
 
-def advise(levels: Sequence[Level], found: int) -> SlotAdvice:
+def advise(levels: Sequence[ConcurrencyResult], found: int) -> SlotAdvice:
     """Recommend the knee `found`, with a warning for each reason to doubt it. `levels` is in order."""
     bound = [level for level in levels if level.client_bound]
     warnings = []

@@ -22,7 +22,7 @@ TOPICS = {
 }
 
 
-class _Group(TyperGroup):
+class _Commands(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         """List the commands, each with its whole first sentence. The top ones go by topic, in the order of use."""
         left = {name: command for name, command in self.commands.items() if not command.hidden}
@@ -35,7 +35,7 @@ class _Group(TyperGroup):
 
 
 app = typer.Typer(
-    cls=_Group,
+    cls=_Commands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # they can show local variables, which hold prompts
@@ -52,11 +52,11 @@ def _add(group: typer.Typer, *commands: Command) -> None:
 
 _add(app, collect.collect_traces, traces.import_, train.train, release.publish, train.refresh, train.ui)
 _add(app, serve.serve, simulate.waits, predict.predict, predict.features, evaluate.evaluate, simulate.simulate)
-_zoo = typer.Typer(cls=_Group, no_args_is_help=True, help="List, rank, fetch, check and release published models.")
+_zoo = typer.Typer(cls=_Commands, no_args_is_help=True, help="List, rank, fetch, check and release published models.")
 _add(_zoo, zoo.list_, evaluate.rank, zoo.show, zoo.pull, release.promote, release.rollback, zoo.history)
 _add(_zoo, zoo.verify, zoo.export, release.reindex, release.remove, release.remove_hashes)
 _bench = typer.Typer(
-    cls=_Group, no_args_is_help=True, help="Measure outlen's own speed, or an LLM server's under load."
+    cls=_Commands, no_args_is_help=True, help="Measure outlen's own speed, or an LLM server's under load."
 )
 _add(_bench, timings.predict, timings.features, bench.load, bench.sweep)
 app.add_typer(traces.group, name="traces")

@@ -19,7 +19,7 @@ from outlen.traces.record import Trace
 _EDGES = tuple(sorted({0, 25, 50, 100, 400, 1600, 3200, *THRESHOLDS}))
 
 
-class Spread(msgspec.Struct, frozen=True):
+class LengthStats(msgspec.Struct, frozen=True):
     mean: float
     median: int
     p90: int
@@ -52,7 +52,7 @@ class TraceSummary(msgspec.Struct, frozen=True, kw_only=True):
     thresholds: list[int]
     classes: dict[str, int]
     class_shares: dict[str, float]
-    tokens: Spread | None
+    tokens: LengthStats | None
     histogram: list[Bin]
     models: dict[str, int]
     domains: dict[str, int]
@@ -135,9 +135,9 @@ def _bins(ordered: list[int], edges: tuple[int, ...]) -> list[Bin]:
     ]
 
 
-def _spread(ordered: list[int]) -> Spread:
+def _spread(ordered: list[int]) -> LengthStats:
     median, p90 = (ordered[math.ceil(share * len(ordered)) - 1] for share in (0.5, 0.9))
-    return Spread(sum(ordered) / len(ordered), median, p90, ordered[-1])
+    return LengthStats(sum(ordered) / len(ordered), median, p90, ordered[-1])
 
 
 def _rare_class(label: str, count: int) -> str:

@@ -18,7 +18,7 @@ MAX_HISTORY = 200
 _REF = re.compile(r"(?P<name>[^:@]*)(?::(?P<version>[0-9]{1,9})|@(?P<alias>.*))?", re.DOTALL)
 
 
-class Entry(msgspec.Struct, frozen=True):
+class IndexEntry(msgspec.Struct, frozen=True):
     """What the index holds for one version."""
 
     manifest_sha256: str
@@ -47,7 +47,7 @@ class Move(msgspec.Struct, frozen=True):
 class Listing(msgspec.Struct, frozen=True):
     """All that the index holds for one name."""
 
-    versions: dict[int, Entry] = {}
+    versions: dict[int, IndexEntry] = {}
     aliases: dict[str, int] = {}
     registered: bool = False  # in MLflow too, so its aliases should be moved there as well
     history: tuple[Move, ...] = ()  # the oldest first
@@ -76,7 +76,7 @@ class Index(msgspec.Struct, frozen=True):
             retired={name: one for name, one in listings if not one.versions},
         )
 
-    def with_version(self, name: str, version: int, entry: Entry) -> "Index":
+    def with_version(self, name: str, version: int, entry: IndexEntry) -> "Index":
         listing = self.listing(name)
         versions = dict(sorted((listing.versions | {version: entry}).items()))
         return self.with_listing(name, replace(listing, versions=versions))

@@ -10,7 +10,7 @@ from outlen.common.home import check_name
 from outlen.common.times import now
 from outlen.errors import OutlenError, UsageError
 from outlen.zoo.hashes import keep_hashes, stored_hashes, without_hashes
-from outlen.zoo.index import INDEX, Entry, Index, Ref
+from outlen.zoo.index import INDEX, Index, IndexEntry, Ref
 from outlen.zoo.manifest import HASHES, MANIFEST, Manifest
 from outlen.zoo.site import PAGE_NAMES, changing
 from outlen.zoo.stores.store import WritableStore, noting
@@ -139,12 +139,12 @@ def _hashes_to_publish(folder: Path, manifest: Manifest) -> bytes:
     return hashes
 
 
-def _claim(store: WritableStore, source: Manifest, contents: dict[str, bytes], first: int) -> tuple[int, Entry]:
+def _claim(store: WritableStore, source: Manifest, contents: dict[str, bytes], first: int) -> tuple[int, IndexEntry]:
     """Write the files under the first free number. They stay invisible until the index lists them."""
     for version in range(first, first + MAX_TAKEN):
         manifest, files = seal(replace(source, version=version), contents)
         if store.create(f"{manifest.name}/{version}", files):
-            return version, Entry(sha256(files[MANIFEST]), identity(manifest), now())
+            return version, IndexEntry(sha256(files[MANIFEST]), identity(manifest), now())
     raise OutlenError(
         f"{store.where(source.name)} has {MAX_TAKEN} versions that {INDEX} lacks. Run: outlen zoo reindex"
     )
@@ -170,7 +170,7 @@ class Reindexed:
 
 def reindex(store: WritableStore) -> Reindexed:
     """List every whole version that the index lacks, and start the index if it is missing."""
-    found: dict[Ref, Entry] = {}
+    found: dict[Ref, IndexEntry] = {}
     added: list[Ref] = []
 
     def add(index: Index) -> Index:
@@ -188,10 +188,10 @@ def reindex(store: WritableStore) -> Reindexed:
         for name, version in stored:
             problems: list[str] = []
             with noting(problems):
-                entry = Entry(sha256(store.read(f"{name}/{version}/{MANIFEST}", MAX_MANIFEST_BYTES)))
+                entry = IndexEntry(sha256(store.read(f"{name}/{version}/{MANIFEST}", MAX_MANIFEST_BYTES)))
                 store.files(name, version, entry)
                 manifest, _ = store.manifest(name, version, entry)
-                found[Ref(name, version)] = Entry(entry.manifest_sha256, identity(manifest), manifest.created)
+                found[Ref(name, version)] = IndexEntry(entry.manifest_sha256, identity(manifest), manifest.created)
             warnings += [f"{name}:{version} was left out. {problem}" for problem in problems]
         store.update(add)
     return Reindexed(store.location, tuple(map(str, added)), tuple(warnings))

@@ -14,12 +14,6 @@ def shared(toy):
 
 
 @pytest.fixture
-def backend(shared):
-    yield shared[1]
-    assert shared[1].idle
-
-
-@pytest.fixture
 def proxy(shared):
     yield shared[0]
     until(lambda: shared[0].metric("outlen_slots_active") == 0, "the slots to be given back")

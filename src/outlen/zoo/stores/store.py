@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 
 from outlen.common.home import is_name
 from outlen.errors import OutlenError
-from outlen.zoo.index import INDEX, MAX_INDEX_BYTES, Entry, Index, Ref, parse_index
+from outlen.zoo.index import INDEX, MAX_INDEX_BYTES, Index, IndexEntry, Ref, parse_index
 from outlen.zoo.manifest import MANIFEST, Manifest
 from outlen.zoo.version import MAX_MANIFEST_BYTES, REPAIR, check_file, parse_manifest, sha256
 
@@ -81,7 +81,7 @@ class Store(ABC):
     def _index(self) -> Index:
         return parse_index(self.read(INDEX, MAX_INDEX_BYTES), self.where(INDEX))
 
-    def manifest(self, name: str, version: int, entry: Entry) -> tuple[Manifest, bytes]:
+    def manifest(self, name: str, version: int, entry: IndexEntry) -> tuple[Manifest, bytes]:
         """A version's manifest, checked against the index, and its bytes."""
         path = f"{name}/{version}/{MANIFEST}"
         data = self._listed(path, MAX_MANIFEST_BYTES)
@@ -100,7 +100,7 @@ class Store(ABC):
         path, expected = f"{manifest.name}/{manifest.version}/{name}", manifest.files[name]
         return check_file(self._listed(path, expected.size), expected, self.where(path))
 
-    def files(self, name: str, version: int, entry: Entry) -> dict[str, bytes]:
+    def files(self, name: str, version: int, entry: IndexEntry) -> dict[str, bytes]:
         """A whole version, checked, with the manifest last."""
         manifest, data = self.manifest(name, version, entry)
         return {file: self.file(manifest, file) for file in manifest.files} | {MANIFEST: data}
