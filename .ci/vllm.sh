@@ -8,8 +8,9 @@ prefix=$1
 [ -x "$prefix/bin/python" ] || micromamba create -qy -p "$prefix" --override-channels -c conda-forge python=3.11 \
     'pytorch=2.8.0=cpu_mkl*' 'torchvision=0.23.0=cpu*' libnuma ninja 'cmake<4' pip 'setuptools<80' 'numpy<2.3'
 export PATH="$prefix/bin:$PATH"
+export UV_SYSTEM_CERTS=1 # uv trusts the same certificates as the rest of the system
 unset PYTHONPATH
-install() { uv pip install --quiet --native-tls -p "$prefix/bin/python" "$@"; }
+install() { uv pip install --quiet -p "$prefix/bin/python" "$@"; }
 python -m pip install --quiet uv
 install setuptools-scm wheel jinja2 regex packaging
 
