@@ -1,4 +1,4 @@
-"""The manual's commands and Python run as they are shown. Only addresses and placeholders are swapped."""
+"""The manual's commands and Python run as they are shown. Only addresses, placeholders and amounts of work change."""
 
 import os
 import re
@@ -96,6 +96,7 @@ def test_a_page_runs_from_top_to_bottom(page, prepared, cli, tmp_path, monkeypat
             r"postgresql://\S+": f"sqlite:///{tmp_path}/study.db",
             r"--trials \d+": "--trials 2",
             r"recipes:4": "recipes:2",
+            r"(simulate .*(--load|--kv-tokens) \S+)": r"\1 --requests 200 --seeds 2",
         }
         names = {"outlen": outlen, "mlflow": mlflow, "prompts": ["Soup?"], "messages": [user("Soup?")]}
         names["client"] = openai.OpenAI(base_url=f"{backend.url}/v1", api_key="none")

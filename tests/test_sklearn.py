@@ -173,7 +173,7 @@ def test_a_few_disagreements_are_a_warning(monkeypatch):
     X, y = by_verb(60)
     predict = Ridge.predict
     monkeypatch.setattr(Ridge, "predict", lambda self, X: predict(self, X) + (np.arange(len(X)) == 0))
-    assert "on 1 of 60 prompts" in LengthRegressor(Ridge(), held_out=0).fit(X, y).manifest_.warnings[0]
+    assert "on 1 of 60 prompts" in " ".join(LengthRegressor(Ridge(), held_out=0).fit(X, y).manifest_.warnings)
 
 
 def test_a_learner_that_cannot_be_converted_faithfully_is_refused(monkeypatch):
