@@ -133,6 +133,17 @@ static inline int ol_role(const ol_reader *r, const ol_terms *found, size_t t) {
     return r->roles[found->meanings[t + 2][0]] + r->roles[found->meanings[t + 2][1]];
 }
 
+/* The value in `numbers` of a token and its pair. */
+static inline float ol_spelled(const ol_reader *r, const uint16_t meanings[2]) {
+    return r->numbers[meanings[0]] + r->numbers[meanings[1]];
+}
+
+/* Whether the tokens before `t` say that it describes something, as in "my 2000-word essay". */
+static inline int ol_describes(const ol_reader *r, const ol_terms *found, size_t t) {
+    const float older = ol_spelled(r, found->meanings[t]);
+    return ol_spelled(r, found->meanings[t + 1]) + (older > 0 ? older : 0) < 0;
+}
+
 /* Make token `t` look like every other stated number. It returns the bytes that the token takes. */
 static inline size_t ol_mask(const ol_reader *r, ol_terms *found, size_t t) {
     uint64_t *keys = found->keys + 3;
@@ -153,13 +164,14 @@ static inline size_t ol_find_numbers(const ol_reader *r, ol_terms *found) {
     int any = 0;
     for (size_t i = 0; i < found->marked; i++) {
         const size_t t = found->marks[i];
-        const uint16_t *older = found->meanings[t], *last = found->meanings[t + 1];
-        const int side = r->roles ? ol_role(r, found, t) : 1;
-        float times = 0;
-        if (side > 0) times = (r->numbers[older[0]] + r->numbers[older[1]]) + (r->numbers[last[0]] + r->numbers[last[1]]);
-        for (size_t step = 1; step <= 2 && side && r->roles; step++) {
+        const int side = r->roles ? ol_role(r, found, t) : 0;
+        float times = r->roles ? 0 : ol_spelled(r, found->meanings[t]) + ol_spelled(r, found->meanings[t + 1]);
+        for (size_t step = 1; step <= 2 && side; step++) {
             const size_t u = side > 0 ? t - step : t + step;
-            const float digits = u < found->tokens ? ol_digits(found, u) : 0;
+            float digits, spelled;
+            if (u >= found->tokens || ol_describes(r, found, u)) continue;
+            digits = ol_digits(found, u), spelled = ol_spelled(r, found->meanings[u + 2]);
+            if (side > 0 && spelled >= 1) times += (float)floor(spelled);
             if (digits == 0) continue;
             if (!any) memset(stated, 0, found->tokens);
             times += digits > 0 ? digits : side < 0 ? -digits : 0, stated[u] = 1, any = 1;

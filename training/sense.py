@@ -29,6 +29,21 @@ STATED = (
     "{} baby names with meanings",
     "count from 1 to {}",
 )
+DESCRIBED = (
+    "I have {} rows in Excel. How do I sort them?",
+    "My script has {} lines. Is that too many? Yes or no.",
+    "Summarise this {} word essay in one sentence: tea is nice",
+    "Here is my {}-word essay. Give it a title.",
+    "I have a {}-word cover letter. Who should I address it to?",
+    "Our thesis template is {} pages. Which font is usual?",
+    "Which of the following {} names is Welsh?",
+)
+STILL_STATED = (
+    "Write a story that has {} words.",
+    "Describe Rome. It must have {} words.",
+    "Describe Rome. It should be {} words.",
+    "Can I have {} words on otters?",
+)
 NUMBERS = (*range(1, 130), *range(130, 1300, 37), 1750, 1775, 2222, 3000, 5250, 9999, 11000, 25000, 1_000_000)
 BACKGROUND_CALLS = (
     "Generate a concise title summarizing the chat history.",
@@ -68,6 +83,15 @@ def _numbers(model: outlen.Model) -> Iterator[Claim]:
     for prompt in (STATED[0].format(5250), STATED[0].format(11000), STATED[4].format(100), STATED[5].format(500)):
         said = model.predict(prompt)
         yield Claim(f"long: {prompt}", said.expected_tokens > 800, [said.expected_tokens])
+
+
+def _descriptions(model: outlen.Model) -> Iterator[Claim]:
+    for wording in DESCRIBED:
+        found = _tokens(model, *map(wording.format, (40, 500, 2000, 3000)))
+        yield Claim(f"not the answer's size: {wording}", max(found) < min(700, 2 * min(found)), found)
+    for wording in STILL_STATED:
+        found = _tokens(model, *map(wording.format, (100, 2000)))
+        yield Claim(f"still the answer's size: {wording}", found[1] > max(1200, 4 * found[0]), found)
 
 
 def _tools(model: outlen.Model) -> Iterator[Claim]:
@@ -115,7 +139,8 @@ def _spelling(model: outlen.Model) -> Iterator[Claim]:
 
 
 def claims(model: outlen.Model) -> list[Claim]:
-    return [claim for check in (_numbers, _tools, _kinds, _thinking, _spelling) for claim in check(model)]
+    checks = (_numbers, _descriptions, _tools, _kinds, _thinking, _spelling)
+    return [claim for check in checks for claim in check(model)]
 
 
 if __name__ == "__main__":

@@ -118,6 +118,17 @@ def test_all_three_agree_on_all_four_outputs(engines, one):
         assert_same(native.predict(one), portable.predict(one))
 
 
+def test_all_three_agree_on_which_numbers_describe_something(engines):
+    native, portable = engines
+    spec = native.manifest.variants[native.variant]
+    tables = weights.decode(native.read(spec.weights))
+    for before in ("", "my", "I have", "can I have", "that has", "that has about", "two is", "word count is", "can I"):
+        for size in ("500 words", "2,000-word", "five ideas", "two hundred words", "words", "3000"):
+            prompt = f"{before} {size}"
+            assert_same(reference.predict(tables, feed(spec, prompt, thinks=False))[0], portable.unadjusted(prompt))
+            assert_same(native.predict(prompt), portable.predict(prompt))
+
+
 @pytest.mark.parametrize("alphabet", ["é\u00a0 ", "e\u0301\u0323 ", "字\u1112\u1161\u11ab\u202f", "🙂и\u0306 \n"])
 def test_both_engines_tidy_a_text_alike_at_every_size(engines, alphabet):
     rng = random.Random(0)

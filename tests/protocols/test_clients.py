@@ -159,6 +159,9 @@ def test_which_llms_think_unasked():
     scales = Scales(thinks_by_default=TABLES["thinks_by_default"])
     thinkers = ["gemma4:12b", "glm-4.7-flash", "nemotron-3-nano", "nvidia/NVIDIA-Nemotron-3-Nano-30B", "qwen3.5:9b"]
     others = ["gemma3:4b", "qwen3-coder:30b", "olmo-3:7b-instruct", "qwen:32b", "llama3.2"]
+    thinkers += ["o3-mini", "gpt-5-mini", "gpt-5-2025-08-07", "gemini-2.5-pro", "zai-org/GLM-5", "kimi-k2.5"]
+    thinkers += ["baidu/ERNIE-4.5-21B-A3B-Thinking", "mistralai/Ministral-3-14B-Reasoning-2512"]
+    others += ["gpt-5.1", "gpt-5.2-2025-12-11", "gemini-2.5-flash-lite", "kimi-k2", "ministral-3:14b"]
     assert [name for name in thinkers + others if scales.thinks(llm_key(name), None)] == thinkers
 
 

@@ -39,13 +39,13 @@ def test_a_greeting_gets_tens_of_tokens_and_is_never_long(model, greeting):
 @pytest.mark.parametrize("words", [50, 300, 1000, 3000])
 @pytest.mark.parametrize("wording", ["Put together a {}-word history of the bicycle", "I want {} words on owls."])
 def test_a_stated_length_is_believed(model, wording, words):
-    # In a new wording, a small size is overshot by up to about 130 tokens, and a large one may be about halved.
-    assert tokens(model, wording.format(words)) == pytest.approx(1.3 * words, rel=0.55, abs=150)
+    # In a new wording, a small size is overshot by up to about 130 tokens.
+    assert tokens(model, wording.format(words)) == pytest.approx(1.3 * words, rel=0.5, abs=150)
 
 
 def test_a_number_means_the_same_however_it_is_written(model):
     plain, *others = (tokens(model, f"Put together a {n}-word history of tea") for n in ("3000", "3,000", "3k"))
-    assert others == [plain, pytest.approx(plain, rel=0.3)]  # "3k" is a word too, with a weight of its own
+    assert others == pytest.approx([plain, plain], rel=0.2)
 
 
 def test_a_summary_of_a_longer_text_is_longer(model):

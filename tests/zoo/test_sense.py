@@ -19,6 +19,7 @@ def test_each_kind_of_check_can_fail():
     failed = " ".join(claim.says for claim in claims(outlen.load("bundled/general:2")) if not claim.holds)
     for kind in (
         "never gives fewer",
+        "not the answer's size",
         "idle tools",
         "short:",
         "not long with thinking",

@@ -78,6 +78,9 @@ def read(codes: NDArray[np.int16], tables: TextTables, text: bytes) -> Reading:
         roles = tables.roles[meanings].sum(axis=1)
     if tables.roles.size and len(tables.ceilings):  # a list of names has no counts, and so states nothing
         digits = np.array([number_at(window[start + 1 :]) for start in starts[2:-1]])
+        positive = np.maximum(numbers, 0)
+        describes = np.pad(numbers[:-1], (1, 0)) + np.pad(positive[:-2], (2, 0)) < 0
+        digits, numbers = np.where(describes, 0, [digits, np.floor(positive)])
         times = np.where(roles < 0, _next_two(np.abs(digits), -1), _next_two(np.maximum(digits, 0) + numbers, 1))
         units_beside = _next_two((roles > 0).astype(float), -1) + _next_two((roles < 0).astype(float), 1)
         stated = (digits != 0) & (units_beside > 0)

@@ -49,7 +49,9 @@ class TextTables:
     terms: Annotated[NDArray[Any], TERM, 1]
     steps: Floats  # [views]: the unit of a term's weights
     base: Floats  # [marks]: those that every token has
-    numbers: Floats  # [meanings]: a token's value as a number. Meaning 0 is none at all.
+    # [meanings]: a token's value as a number. Meaning 0 is none at all. With `roles`, a value below 1 is no number,
+    # and tells whether the next one describes something, as `numbers` in graph/reader.py explains.
+    numbers: Floats
     marks: Annotated[NDArray[Any], ENTRY, 2]  # [meanings, a few]
     strengths: Annotated[NDArray[np.uint16], "<u2", 2]  # [meanings, views]: as an anchor
     moved: Annotated[NDArray[np.uint16], "<u2", 2]  # [views, places]: where an anchor then stands

@@ -118,12 +118,18 @@ def cues() -> dict[str, Any]:
 
 @functools.cache
 def numbers() -> dict[int, float]:
-    """The values of numbers that are not just digits, by key. A pair's value is added to those of its two tokens."""
+    """The values of numbers that are not just digits, by key. A pair's value is added to those of its two tokens.
+
+    A value below 1 is no number. A negative one says that the next token describes something, unless a positive one in
+    the same place or the place before outweighs it.
+    """
     words = {word: float(value) for value, words in cues()["numbers"].items() for word in words.split()}
     few = {word: value for word, value in words.items() if 1 < value < 10} | {str(n): n for n in range(1, 31)}
     values = words | {f"{a} {b}": (few[a] - 1) * words[b] for a in few for b in words if words[b] >= 100}
     values |= {f"{number}k": 1000.0 * number for number in range(1, 31)}
     values |= {f"{a} {b:03}": 999.0 * a for a in range(1, 21) for b in range(0, 1000, 50)}  # as in "2 500 mots"
+    for kind, value in (("terms", -0.25), ("asking", 0.5)):
+        values |= {term.replace("_", " "): value for term in cues()["describing"][kind].split()}
     return {key: values[term] for term, key in term_keys(values).items()}
 
 
@@ -230,13 +236,17 @@ def _stated_numbers(g: Graph, tokens: Tokens, terms: str, side: str) -> tuple[st
     Among the terms every stated number looks alike, and its bytes are not counted, so it acts only through its value.
     """
     digits, widths = read_digits(g, tokens)
-    magnitudes, zero = g.op("Abs", digits), g.constant(0)
+    spelled, zero = g.value_of(terms, numbers()), g.constant(0)
+    positive = g.op("Relu", spelled)
+    describes = g.op("Less", g.op("Add", g.shifted(spelled, 1), g.shifted(positive, 2)), zero)
+    digits, spelled = (g.op("Where", describes, zero, values) for values in (digits, g.op("Floor", positive)))
+    magnitudes = g.op("Abs", digits)
 
     def next_two(values: str, step: int) -> str:
         return g.op("Add", g.shifted(values, step), g.shifted(values, 2 * step))
 
     # A number may stand two tokens from its unit: "20 quick ideas". One that ends a clause belongs to no later unit.
-    earlier = next_two(g.op("Add", g.op("Relu", digits), g.value_of(terms, numbers())), 1)
+    earlier = next_two(g.op("Add", g.op("Relu", digits), spelled), 1)
     times = g.op("Where", g.op("Less", side, zero), next_two(magnitudes, -1), earlier)
     near = g.op("Add", next_two(g.op("Relu", side), -1), next_two(g.op("Relu", g.op("Neg", side)), 1))
     stated = g.op("Greater", g.op("Mul", magnitudes, near), zero)

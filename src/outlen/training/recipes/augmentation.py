@@ -132,9 +132,14 @@ def _wrapped(w: _Writer) -> Trace:
 
 
 def _limited(w: _Writer) -> Trace:
-    """A real open-ended prompt that states the answer's size."""
-    if w.rng.random() < 0.3:
-        words = w.rng.choice(_LONG_WORD_COUNTS)
+    """A real open-ended prompt that states the answer's size, or a prompt with the size of something else."""
+    if w.rng.random() < 0.25:
+        owned, original = w.say("owned", n=w.rng.choice([*_LONG_WORD_COUNTS, w.size(20, 5000)])), w.short()
+        if w.rng.random() < 0.3:
+            return w.made_up(f"{owned} {w.say('about_it')}", 50)
+        return replace(original, prompt=f"{owned} {original.prompt}")
+    if w.rng.random() < 0.4:
+        words = w.rng.choice([w.rng.choice(_LONG_WORD_COUNTS), w.size(700, 3000)])
         return w.made_up(w.say("at_length", prompt=w.open_ended().prompt, n=words), _TOKENS_A_WORD * words)
     size, tokens = w.rng.choice(list(_SIZES.items()))
     return w.made_up(w.say("limit", prompt=w.open_ended().prompt, size=size), tokens)
@@ -146,7 +151,8 @@ def _stated(w: _Writer) -> Trace:
     if w.rng.random() < 0.2:
         size, tokens = w.rng.choice(list(_SIZES.items())[len(_WORD_COUNTS) :])
         return w.made_up(w.say("write_size", size=size), tokens, system=w.sometimes_system())
-    words = w.rng.choice([*_WORD_COUNTS, *_LONG_WORD_COUNTS * 2]) if w.rng.random() < 0.65 else w.size(10, 3000)
+    round_number = w.rng.choice([*_WORD_COUNTS, *_LONG_WORD_COUNTS * 2])
+    words = w.rng.choice([round_number, round_number, w.size(10, 3000), w.size(700, 5000)])
     prompt = w.say("write_words", n=w.rng.choice([words, words, f"{words:,}"]))
     return w.made_up(prompt, words * (0.8 if "字" in prompt else _TOKENS_A_WORD) + 5, system=w.sometimes_system())
 
