@@ -146,8 +146,10 @@ def test_augmentation_teaches_that_the_question_decides_and_not_its_context():
     documents = [{"prompt": " ".join(rng.choices(THINGS, k=700)), "output_tokens": 30} for _ in range(60)]
     model = fit(traffic(400, asks={"zib": 300, "zub": 1500}) + documents, augmentation={"wrapped": 300}).model("text")
     context = " ".join(rng.choices(THINGS, k=400))
-    said = model.predict(f"Context information is below.\n\nContext:\n{context}\n\nQuestion: zub barana kolipi")
-    assert said.expected_tokens > 1200  # without the copies, about 800
+    said = model.predict(
+        f"Context information is below.\n\nContext:\n{context}\n\nQuestion: zub barana kolipi\nAnswer:"
+    )
+    assert said.expected_tokens > 1200  # without the copies, about 300
 
 
 def test_held_out_answers_have_no_effect_on_the_model():
