@@ -113,7 +113,7 @@ def test_a_few_noisy_rows_usually_leave_the_bases_order_of_other_traffic_alone(t
     pack = [
         json.loads(line)["prompt"] for line in (bundled("datasets") / "recipes/prompts.jsonl").open(encoding="utf-8")
     ]
-    base, rng = outlen.load("general:2"), random.Random(0)  # a base that never changes, since five draws are few
+    base, rng = outlen.load("general"), random.Random(0)
 
     def answers(prompts, noise):
         said = base.predict_many(prompts)
@@ -121,7 +121,7 @@ def test_a_few_noisy_rows_usually_leave_the_bases_order_of_other_traffic_alone(t
         return [{"prompt": prompt, "output_tokens": n} for prompt, n in zip(prompts, lengths, strict=True)]
 
     pack.sort(key=len)
-    runs = [trained(answers(pack[:150], 0.6), base="general:2") for _ in range(5)]
+    runs = [trained(answers(pack[:150], 0.6), base="general") for _ in range(5)]
     assert np.median([tau_on(outlen.load(run), answers(pack[-200:], 0)) for run in runs]) > 0.85
 
 
