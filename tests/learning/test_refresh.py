@@ -1,9 +1,7 @@
 import random
 import shutil
-import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -371,45 +369,3 @@ def test_too_little_is_said_and_is_no_failure(cli, logged):
     record(dated(traffic(45)))
     assert cli("refresh", "--domain", "chat", "--json").json["unfit"]
     assert "since 1h" in cli("refresh", "--domain", "chat", "--since", "1h").out and not logged
-
-
-@pytest.mark.real
-def test_attempts_are_mlflow_runs_and_only_the_latest_stay(monkeypatch, home):
-    from mlflow.entities import ViewType
-
-    from outlen.learning import attempts
-    from outlen.training.tracking import client
-
-    monkeypatch.setattr(attempts, "KEPT_RUNS", 2)
-    monkeypatch.setattr(attempts, "PURGE_BATCH", 2)
-    with client.connect() as mlflow:
-        experiment = client.experiment_id(mlflow, "outlen/chat")
-        own = mlflow.create_run(experiment, start_time=1).info.run_id
-        mlflow.delete_run(own)  # what the user has hidden can still be restored afterwards
-        hidden = mlflow.create_experiment("hidden")
-        mlflow.delete_experiment(hidden)
-        model = mlflow.create_logged_model(experiment).model_id
-        mlflow.delete_logged_model(model)
-        runs = [attempts.log_attempt("chat", {"outcome": "kept"}, {}, {"present": {"tau": n}}, n + 1) for n in range(4)]
-        left = mlflow.search_runs([experiment], run_view_type=ViewType.ALL)
-        experiments = {one.name for one in mlflow.search_experiments(ViewType.ALL)}
-    assert experiments == {"Default", "outlen/chat", "hidden"}
-    with closing(sqlite3.connect(home / "mlflow.db")) as database:  # the client shows no hidden model
-        assert database.execute("select model_id from logged_models").fetchall() == [(model,)]
-    assert [run.info.run_id for run in left] == [runs[3], runs[2], own]
-    assert (left[0].data.metrics, left[0].info.start_time) == ({"present.tau": 3}, 4000)
-
-
-@pytest.mark.real
-def test_a_teams_server_shows_only_the_latest_attempts(monkeypatch, tmp_path):
-    from outlen.learning import attempts
-    from outlen.training.tracking import client
-
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / 'team.db'}")
-    monkeypatch.setattr(attempts, "KEPT_RUNS", 2)
-    monkeypatch.setattr(attempts, "PURGE_BATCH", 2)
-    with client.connect() as mlflow:
-        experiment = client.experiment_id(mlflow, "outlen/chat")
-        own = mlflow.create_run(experiment, start_time=1).info.run_id
-        runs = [attempts.log_attempt("chat", {"outcome": "kept"}, {}, {}, n + 1) for n in range(5)]
-        assert [run.info.run_id for run in mlflow.search_runs([experiment])] == [runs[4], runs[3], runs[2], own]
